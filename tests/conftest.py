@@ -4,7 +4,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-from tests.live.harness import Lab
+from tests.support.harness import Lab
 
 # The same examples on every run, and no deadline: speed belongs in the benchmarks.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.doctor import machines as m
-from tests.live.harness import marked_line, torchrun, wait_for
+from tests.support.harness import marked_line, torchrun, wait_for
 
 pytestmark = pytest.mark.slow
 SPINNING = {"load": 100, "memory_load": 0, "watts": 90}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.live.harness import Lab, marked_line, torchrun, wait_for
+from tests.support.harness import Lab, marked_line, torchrun, wait_for
 
 pytestmark = pytest.mark.slow
 JOBS = Path(__file__).with_name("jobs")

@@ -6,8 +6,8 @@ import subprocess
 import psutil
 import pytest
 
-from tests.live.harness import UNHANG, marked_line, wait_for
-from tests.live.jobs import job
+from tests.support.harness import UNHANG, marked_line, wait_for
+from tests.support.jobs import job
 
 READY = 'dist.barrier()\nopen(f"ready{me}", "w").write(str(os.getpid()))\n'
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests.live.harness import marked_line
-from tests.live.jobs import job, said
+from tests.support.harness import marked_line
+from tests.support.jobs import job, said
 
 
 def first(report):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.live.harness import UNHANG, marked_line
-from tests.live.jobs import job
+from tests.support.harness import UNHANG, marked_line
+from tests.support.jobs import job
 
 TOOLS = Path(os.environ.get("UNHANG_TOOLS", Path.home() / ".cache/unhang-test-tools"))
 MISMATCH = """

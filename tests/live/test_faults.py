@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.live.harness import UNHANG
-from tests.live.jobs import job
+from tests.support.harness import UNHANG
+from tests.support.jobs import job
 from unhang.diagnose import store
 from unhang.model.bundle import Bundle
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from tests.live.harness import free_port, marked_line, torchrun
-from tests.live.jobs import job, said
+from tests.support.harness import free_port, marked_line, torchrun
+from tests.support.jobs import job, said
 
 SAMPLES = """
 class Samples:

@@ -11,8 +11,8 @@ import time
 
 import pytest
 
-from tests.live.harness import free_port, torchrun, wait_for
-from tests.live.jobs import job
+from tests.support.harness import free_port, torchrun, wait_for
+from tests.support.jobs import job
 
 STALL_AFTER_S = 3
 LONG_S = 10  # Well past the point where a job as idle as it looks would have been stopped.

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.live.harness import wait_for
+from tests.support.harness import wait_for
 from unhang.collect import source
 from unhang.collect.bounded import run_helper, within
 from unhang.collect.locks import inspect_lock

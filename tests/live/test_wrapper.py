@@ -13,8 +13,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.live.harness import UNHANG, wait_for
-from tests.live.jobs import job
+from tests.support.harness import UNHANG, wait_for
+from tests.support.jobs import job
 
 RUN = [*UNHANG, "run", "--"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

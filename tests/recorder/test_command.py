@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.recorder.made import Job
+from tests.support.dumps import Job
 
 
 @pytest.mark.parametrize("packing", [None, "gztar", "zip"])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.recorder.made import explain, sure
+from tests.support.dumps import explain, sure
 
 JOB = Path(__file__).with_name("gloo_job.py")
 CASES = {

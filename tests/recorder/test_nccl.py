@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.recorder.made import START_S, TIMEOUT_S, Job, explain, sure
+from tests.support.dumps import START_S, TIMEOUT_S, Job, explain, sure
 
 FORMS = ["pickle", "json", "only-active"]
 every_form = pytest.mark.parametrize("form", FORMS)

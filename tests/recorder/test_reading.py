@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.recorder.made import Job, as_json, explain, sure
+from tests.support.dumps import Job, as_json, explain, sure
 from unhang.collect import dumps
 from unhang.collect.dumps import DumpReader, looks_like_dump, rank_in_name, read_dump
 from unhang.model.errors import InputError

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.live.harness import UNHANG
+from tests.support.harness import UNHANG
 from unhang.collect import pyspy
 from unhang.collect.system import system
 from unhang.model.report import Finding, Report

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.doctor import machines
-from tests.live.harness import UNHANG, marked_line, torchrun, wait_for
 from tests.repair.support import TRAIN, fix, outcomes
+from tests.support.harness import UNHANG, marked_line, torchrun, wait_for
 from unhang.repair import nccl
 
 pytestmark = pytest.mark.slow

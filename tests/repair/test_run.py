@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
-from tests.live.harness import UNHANG, marked_line, torchrun, wait_for
 from tests.repair.support import FAST, TRAIN, fix, outcomes
+from tests.support.harness import UNHANG, marked_line, torchrun, wait_for
 from unhang.repair import journal
 
 slow = pytest.mark.slow

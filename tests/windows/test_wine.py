@@ -8,7 +8,7 @@ from fcntl import ioctl
 
 import pytest
 
-from tests.live.harness import marked_line, wait_for
+from tests.support.harness import marked_line, wait_for
 from tests.windows.wine import JOBS, PYTHON, windows_path
 from unhang.diagnose.explain import explain
 from unhang.report.shells import pasteable

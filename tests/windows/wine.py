@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.live.harness import MARK
+from tests.support.harness import MARK
 
 HOME = Path(os.environ.get("UNHANG_TOOLS") or Path.home() / ".cache/unhang-test-tools") / "wine"
 PACKAGES = HOME / "python/Lib/site-packages"

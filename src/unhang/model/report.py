@@ -109,6 +109,7 @@ class Report(Struct, kw_only=True):
     summary: str = ""  # One sentence, also where there is no finding.
     notes: list[str] = []
     stalled_s: float | None = None  # How long nothing has moved.
+    certain: bool = False  # The hang cannot end by itself, even where its cause or rank is only likely.
     hold: str | None = None  # Why this job must not be stopped.
     environment: dict[str, str] = {}  # Versions and hardware.
     tables: list[Table] = []

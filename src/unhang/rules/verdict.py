@@ -56,6 +56,7 @@ def judge(bundle: Bundle) -> Report:
         summary=sure.summary if sure and status in ("hung", "failed") else lead.summary,
         notes=notes,
         stalled_s=lead.stalled_s,
+        certain=status == "hung" and findings[0].confidence == "proven",
         hold=next((opinion.hold for opinion in voices if opinion.hold), None),
         environment={k: v for opinion in voices for k, v in opinion.environment.items()},
         tables=[table for opinion in voices for table in opinion.tables],

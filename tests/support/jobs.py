@@ -3,7 +3,7 @@
 import sys
 import textwrap
 
-from tests.live.harness import free_port, torchrun
+from tests.support.harness import free_port, torchrun
 
 PRELUDE = """\
 import os, queue, signal, socket, subprocess, sys, threading, time
