@@ -15,7 +15,7 @@ from unhang.model.live import Agent
 
 ANSWER_TIMEOUT_S = 2.0
 MOST_DEPARTED = 256
-RECORDER_ENTRIES = "2000"
+BACKENDS = ("gloo", "nccl")
 _decode = msgspec.json.Decoder(Agent).decode
 
 
@@ -32,10 +32,8 @@ class Agents:
         """The job's environment, with what loads the agent."""
         paths = [str(injob_path("agent")), *filter(None, [env.get("PYTHONPATH")])]
         added = {"PYTHONPATH": os.pathsep.join(paths), "UNHANG_AGENT_DIR": str(self.folder)}
-        # The recorder is off by default up to torch 2.10. A size that the user chose stands, also 0.
-        if not {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & env.keys():
-            added["TORCH_FR_BUFFER_SIZE"] = RECORDER_ENTRIES
-        return {**env, **added, **system.agent_settings()}
+        # Unnamed, NCCL's threads that spin while they wait for the network look like work.
+        return {"NCCL_SET_THREAD_NAME": "1", **env, **added, **system.agent_settings()}
 
     def refresh(self) -> bool:
         """Read what is new, and tell whether any process has got further."""
@@ -51,14 +49,17 @@ class Agents:
                 earlier = self.alive.get(pid)
                 if earlier and earlier.started != agent.started:  # An exec, or the pid was used again.
                     earlier = None
-                moved |= agent.progress != (earlier.progress if earlier else 0)
+                further = agent.progress != (earlier.progress if earlier else 0)
+                agent.moved = earlier.moved if earlier and not further else agent.written
+                moved |= further
+                self._load_calls(agent)
                 self.alive[pid] = agent
             if ended:
                 self._retire(pid)
         return moved
 
     def ask(self, pids: Iterable[int], deep: bool = False) -> dict[int, Agent]:
-        """Stacks and collectives from those that answer in time."""
+        """Stacks from those that answer in time. `deep` adds their calls, which only a stall justifies."""
         self._requests += 1
         waiting, answers = set(pids), {}
         request = self.folder / "request"
@@ -77,7 +78,24 @@ class Agents:
                     waiting.remove(pid)
         with suppress(OSError):  # So that a process that resumes later is not made to answer.
             write_atomically(request, b"")
+        for answer in answers.values():
+            self._load_calls(answer)
         return answers
+
+    def _load_calls(self, agent: Agent) -> None:
+        for backend in filter(agent.recorders.__contains__, BACKENDS):
+            from unhang.collect.dump_loader import load
+
+            try:
+                dump = load((self.folder / f"{agent.pid}.{backend}").read_bytes(), history=True)
+            except OSError as error:
+                dump = str(error)
+            if isinstance(dump, str):
+                agent.has_recorder = False
+                agent.problems.append(f"its recorder: {dump}")
+            else:
+                dump.backend = backend
+                agent.dumps.append(dump)
 
     def _read_if_new(self, name: str) -> Agent | None:
         try:
@@ -102,7 +120,7 @@ class Agents:
             self.departed.append(agent)
             with suppress(OSError):  # Its parent may not yet know how it ended, and tells only of our own.
                 (self.folder / f"{pid}.gone").touch()
-        self._remove(f"{pid}.status", f"{pid}.detail")
+        self._remove(*(f"{pid}.{kind}" for kind in ("status", "detail", *BACKENDS)))
         if len(self.departed) > MOST_DEPARTED:
             oldest = next((each for each in self.departed if each.rank is None), self.departed[0])
             self.departed.remove(oldest)

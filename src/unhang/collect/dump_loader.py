@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from unhang.collect.dump_fields import cut_down
 from unhang.model.dumps import RecorderDump
+from unhang.model.recorder import cut_down
 
 MAX_MEMORY = 3 << 30
 MIN_CPU_S = 3
@@ -35,7 +35,7 @@ class _Whole(io.BytesIO):
         return self.getvalue()[self.tell() :]
 
 
-def load(data: bytes) -> RecorderDump | str:
+def load(data: bytes, history: bool = False) -> RecorderDump | str:
     """The dump, or why there is none."""
     try:
         raw = _parse(data)
@@ -48,7 +48,7 @@ def load(data: bytes) -> RecorderDump | str:
     if not isinstance(raw, dict) or not raw.keys() & {"entries", "pg_config", "pg_status"}:
         return "not a flight-recorder dump: it has no entries and no process groups"
     try:
-        return cut_down(raw)
+        return cut_down(raw, history)
     except KeyError as error:
         return f"not a flight-recorder dump: it lacks the field {ascii(error.args[0])[:80]}"
     except Exception as error:

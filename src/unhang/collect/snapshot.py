@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import psutil
 
-from unhang.collect import pyspy, source
+from unhang.collect import pyspy, source, spinning
 from unhang.collect.agents import Agents
 from unhang.collect.bounded import within
 from unhang.collect.system import ptrace, system
@@ -50,16 +50,21 @@ class Sampler:
         self.unavailable.clear()
         statuses = dict(self.agents.alive) if self.agents else {}
         asked = [pid for pid in pids if pid in statuses and statuses[pid].thread_tid]
+        spins = (self.guarded("native code", lambda: _probe(asked, statuses)) if deep else None) or {}
+        # A thread that turns out to work means that the job may be healthy, so CUDA is left alone.
+        deep = deep and all(spins.values())
         answers = self.agents.ask(asked, deep) if self.agents and asked else {}
         snapshot = Snapshot(clock=time.monotonic(), wall=time.time())
         snapshot.processes = self.read(pids, statuses)
         for process in snapshot.processes:
             agent = answers.get(process.pid) or statuses.get(process.pid)
             if agent and agent.started > process.created - CLOCK_SLACK_S:
-                process.agent = agent
+                process.agent, process.forked = agent, process.forked or agent.forked
                 process.agent_silent = process.pid in asked and process.pid not in answers
                 _merge(process, agent.threads)
                 agent.threads = []
+            for thread in process.threads:
+                thread.spins = spins.get(thread.tid or 0)
         if any(p.agent and p.state != "Z" and ptrace.is_denied(p.pid) for p in snapshot.processes[-2:]):
             self.unavailable["ptrace"] = PTRACE_DENIED
         self._dump_the_rest([p for p in snapshot.processes if p.is_python and p.pid not in answers])
@@ -105,6 +110,12 @@ class Sampler:
                 reason = str(error) if isinstance(error, pyspy.StacksError) else repr(error)
                 self.unavailable["py-spy"] = Unavailable("py-spy", reason)
             return []
+
+
+def _probe(pids: list[int], statuses: dict[int, Agent]) -> dict[int, bool]:
+    """For each running thread of the processes that use a GPU, whether it only spins."""
+    on_gpus = [pid for pid in pids if "cuda" in statuses[pid].uses]
+    return spinning.probe({pid: statuses[pid].thread_tid for pid in on_gpus})
 
 
 def _merge(process: Process, python_threads: list[Thread]) -> None:

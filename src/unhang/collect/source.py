@@ -1,4 +1,4 @@
-"""The source text behind a frame."""
+"""The source text behind a frame, and the loops around it."""
 
 import ast
 import functools
@@ -7,25 +7,30 @@ import re
 import warnings
 
 from unhang.collect.redact import redact_text
+from unhang.model.frames import is_user
 from unhang.model.live import Frame
 
 MOST_BYTES = 1 << 20
 MOST_TEXT = 240
 MOST_LINES = 12
-_IDLE_STATEMENT = re.compile(r"pass|continue|break|[\w.]*(sleep|sched_yield)\(.*\)|\w+ \+= [\d.]+|else:")
+
+_IDLE_STATEMENT = re.compile(r"pass|continue|break|[\w.]*(sleep|sched_yield)\(.*\)|\w+ \+= [\d.]+")
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_BRANCHES = (ast.If, ast.Match, ast.ExceptHandler)
 
 
 def annotate(frame: Frame, cwd: str = "") -> None:
     path = os.path.join(cwd, frame.file)
     try:
-        lines = _lines(path, os.stat(path).st_mtime_ns)
+        modified = os.stat(path).st_mtime_ns
+        lines = _lines(path, modified)
     except (OSError, ValueError):
         return
-    if 0 < frame.line <= len(lines):
-        frame.source = redact_text(_statement(lines, frame.line - 1))[:MOST_TEXT]
-        if span := _enclosing_loop(lines, frame.line - 1):
-            frame.loop_lines = (span[0] + 1, span[1] + 1)
-            frame.loop = redact_text(_polling_tests(lines[span[0] : span[1] + 1]))[:MOST_TEXT]
+    if not 0 < frame.line <= len(lines):
+        return
+    frame.source = redact_text(_statement(lines, frame.line - 1))[:MOST_TEXT]
+    if is_user(frame.file) and (tree := _tree(path, modified)):
+        _describe_surroundings(frame, tree)
 
 
 @functools.lru_cache(maxsize=16)
@@ -33,7 +38,17 @@ def _lines(path: str, _modified: int) -> list[str]:
     if not os.path.isfile(path):
         return []
     with open(path, "rb") as file:
-        return [line.decode("utf-8", "replace") for line in file.read(MOST_BYTES).splitlines()]
+        return [line.decode("utf-8-sig", "replace") for line in file.read(MOST_BYTES).splitlines()]
+
+
+@functools.lru_cache(maxsize=8)
+def _tree(path: str, modified: int) -> ast.Module | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse("\n".join(_lines(path, modified)))
+    except (SyntaxError, ValueError, RecursionError):
+        return None
 
 
 def _statement(lines: list[str], index: int) -> str:
@@ -50,38 +65,59 @@ def _without_comment(line: str) -> str:
     return re.sub(r"(^|\s)#[^\"']*$", "", line[: MOST_TEXT * 4]).strip()
 
 
-def _enclosing_loop(lines: list[str], index: int) -> tuple[int, int] | None:
-    """Indices of the first and last line of the innermost loop, going by indentation."""
-    depth = _indent(lines[index]) + 1
-    for first in range(index, -1, -1):
-        if not _is_code(lines[first]) or _indent(lines[first]) >= depth:
-            continue
-        depth, keyword = _indent(lines[first]), lines[first].split()[0]
-        if keyword in ("def", "class"):
-            return None
-        if keyword in ("for", "while"):
-            after = (
-                i for i in range(first + 1, len(lines)) if _is_code(lines[i]) and _indent(lines[i]) <= depth
-            )
-            return first, next(after, len(lines)) - 1
-    return None
+def _describe_surroundings(frame: Frame, tree: ast.Module) -> None:
+    scope, around = _enclosing(tree, frame.line)
+    backward = {
+        node.lineno for node in _walk(scope) if isinstance(node, ast.Call) and _name(node) == "backward"
+    }
+    frame.backward_line = backward.pop() if len(backward) == 1 else None
+    loops = [node for node in around if isinstance(node, ast.For | ast.While)]
+    if not loops:
+        return
+    loop = loops[-1]
+    frame.loop_lines, frame.loop_depth = (loop.lineno, loop.end_lineno or loop.lineno), len(loops)
+    frame.loop = redact_text(_polling_tests(loop))[:MOST_TEXT]
+    guards = (node for node in around[: around.index(loop)] if isinstance(node, (*_BRANCHES, ast.Try)))
+    frame.loop_is_plain = (
+        isinstance(loop, ast.For)
+        and all(isinstance(guard, ast.If) and "__name__" in ast.unparse(guard.test) for guard in guards)
+        and not any(map(_is_another_way, _walk(loop)))
+    )
 
 
-def _is_code(line: str) -> bool:
-    return line.lstrip()[:1] not in ("", "#", ")", "]", "}")
+def _enclosing(tree: ast.Module, line: int) -> tuple[ast.AST, list[ast.AST]]:
+    """The function or module that holds the line, and its statements around the line, outermost first."""
+    scope: ast.AST = tree
+    around: list[ast.AST] = []
+    for node in ast.walk(tree):  # Parents come before their children.
+        if isinstance(node, ast.stmt | ast.ExceptHandler) and node.lineno <= line <= (node.end_lineno or 0):
+            scope, around = (node, []) if isinstance(node, _SCOPES) else (scope, [*around, node])
+    return scope, around
 
 
-def _polling_tests(loop_lines: list[str]) -> str:
+def _walk(top: ast.AST) -> list[ast.AST]:
+    """Without the functions that are only defined there."""
+    nodes = [top]
+    for node in nodes:
+        nodes += [child for child in ast.iter_child_nodes(node) if not isinstance(child, _SCOPES)]
+    return nodes
+
+
+def _name(call: ast.Call) -> str:
+    return str(getattr(call.func, "attr", getattr(call.func, "id", "")))
+
+
+def _is_another_way(node: ast.AST) -> bool:
+    """Whether it can leave a loop early, or go round it without a training step."""
+    if isinstance(node, _BRANCHES):
+        return any(isinstance(inner, ast.Call) and _name(inner) == "backward" for inner in _walk(node))
+    if isinstance(node, ast.Call):
+        return _name(node).endswith(("exit", "no_sync"))
+    return isinstance(node, ast.Break | ast.Continue | ast.Return | ast.Raise | ast.Try)
+
+
+def _polling_tests(loop: ast.For | ast.While) -> str:
     """The tests of a `while` loop, if it does nothing else but sleep."""
-    code = [line for line in loop_lines if line.strip() and not line.lstrip().startswith("#")]
-    if len(code) > MOST_LINES or not code[0].lstrip().startswith("while"):
-        return ""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            loop = ast.parse("\n".join(line[_indent(code[0]) :] for line in code)).body[0]
-    except (SyntaxError, ValueError):
-        return ""
     tests = []
     for node in ast.walk(loop):
         if isinstance(node, ast.While | ast.If):
@@ -89,7 +125,3 @@ def _polling_tests(loop_lines: list[str]) -> str:
         elif isinstance(node, ast.stmt) and not _IDLE_STATEMENT.fullmatch(ast.unparse(node)):
             return ""
     return "; ".join(tests)
-
-
-def _indent(line: str) -> int:
-    return len(line) - len(line.lstrip())

@@ -1,6 +1,6 @@
 """Flight-recorder dumps, cut down to what can matter."""
 
-from unhang.model.live import Record
+from unhang.model.record import Record
 from unhang.model.report import Location
 
 # Global ranks in the group's own order, as the arguments of range(), so that a strided group stays short.

@@ -1,12 +1,8 @@
 """Evidence about a running job, as the collectors saw it. Nothing here is a judgement."""
 
-from msgspec import Struct
-
+from unhang.model.dumps import RecorderDump
 from unhang.model.gpu import Gpu, Nccl
-
-
-class Record(Struct, kw_only=True, omit_defaults=True):
-    """Saved evidence. A new field needs a default, so that older bundles still open."""
+from unhang.model.record import Record
 
 
 class Frame(Record):
@@ -16,6 +12,9 @@ class Frame(Record):
     source: str = ""  # The whole statement, on one line.
     loop: str = ""  # The condition of the `while` around it, if that loop does nothing but poll.
     loop_lines: tuple[int, int] | None = None  # The first and last line of the innermost loop around it.
+    loop_depth: int = 0  # How many loops of its function lie around it.
+    loop_is_plain: bool = False  # The innermost is a `for` with no other way in, out or round.
+    backward_line: int | None = None  # The one line of its function that calls backward.
     locals: dict[str, str] = {}  # Allow-listed.
 
 
@@ -42,6 +41,7 @@ class Thread(Record):
     ready_s: float = 0.0  # Time spent waiting for a CPU: an overloaded machine is not a hang.
     wakes: int | None = None
     holds_gil: bool = False
+    spins: bool | None = None  # Whether its native code only waits, for CUDA or NCCL. None if not probed.
     frames: list[Frame] = []  # Innermost first; empty for a native thread.
     handling: "Error | None" = None  # An exception that it is in the middle of handling.
 
@@ -62,7 +62,7 @@ class Group(Record):
 
 
 class Collective(Record):
-    """One entry of the flight recorder."""
+    """One entry of the flight recorder, as bundles without Agent.dumps hold it."""
 
     group: str
     seq: int
@@ -94,12 +94,20 @@ class Agent(Record):
     joined: bool = False  # init_process_group has returned.
     rendezvous: str = ""  # "host:port" or a file:// URL.
     env: dict[str, str] = {}  # Allow-listed, as the script has changed it.
-    counters: dict[str, int] = {}  # "backward", "forward" (of DDP), "batches" and "epochs".
+    counters: dict[str, int] = {}  # "backward", "forward" (of DDP), "batches" (asked for) and "epochs".
+    batches_drawn: int = 0  # Those that DataLoaders really gave.
     nccl_progress: int = 0  # Grows as NCCL operations are enqueued and completed.
+    nccl_open: bool | None = None  # Whether the watchdog's counters show unfinished work.
+    gloo_open: bool | None = None
+    moved: float = 0.0  # When it last got anywhere, by the node's wall clock.
     uses: list[str] = []  # "ddp", "evaluating", "data_parallel", "optimizer", "cuda".
+    forked: bool = False
     forked_from_threads: int = 0  # Other Python threads in the parent when it forked this process.
     groups: list[Group] = []
-    has_recorder: bool = False
+    has_recorder: bool = False  # Its calls were asked for, and the recorder is on.
+    recorder_is_off: bool = False
+    recorders: list[str] = []  # The backends whose recorders it has written to files.
+    dumps: list[RecorderDump] = []  # What those held.
     collectives: list[Collective] = []  # Oldest first.
     unreduced: list[str] | None = None  # Parameters whose gradients DDP still expects; None if not asked.
     error: Error | None = None  # What ended the main thread.

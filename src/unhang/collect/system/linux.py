@@ -41,10 +41,11 @@ class Linux(System):
         folder = f"/proc/{found.pid}"
         if not (fields := stat_fields(folder)[1]):
             return
-        found.forked = bool(int(fields[6]) & PF_FORKNOEXEC)
+        flags = int(fields[6])  # gVisor gives 0 for these and for the exit code, which Linux never does.
+        found.forked = bool(flags & PF_FORKNOEXEC)
         found.major_faults = int(fields[9])
         if found.state == "Z" and len(fields) > 49:
-            found.exit_code = os.waitstatus_to_exitcode(int(fields[49]))
+            found.exit_code = os.waitstatus_to_exitcode(int(fields[49])) if flags else None
             return
         own, agent = read(f"{folder}/io"), read(f"{folder}/task/{agent_tid}/io") if agent_tid else ""
         found.io_bytes = sum(number(own, n) - number(agent, n) for n in ("rchar", "wchar"))

@@ -22,6 +22,7 @@ _NUMBERS = {
         "wait": (61, 247),
         "flock": (72, 73),
         "futex": (202,),
+        "yield": (24,),
     },
     "aarch64": {
         "read": (63, 65, 67, 207, 212),
@@ -34,6 +35,7 @@ _NUMBERS = {
         "wait": (95, 260),
         "flock": (25, 32),
         "futex": (98,),
+        "yield": (124,),
     },
 }
 _SYSCALLS = {n: name for name, numbers in _NUMBERS.get(platform.machine(), {}).items() for n in numbers}
@@ -108,7 +110,7 @@ def thread(pid: int, tid: int) -> Thread | None:
 def _syscall(pid: int, fields: list[str], wchan: str) -> Syscall | None:
     if len(fields) < 7 or not _SYSCALLS:
         return next((Syscall(name=name) for pattern, name in _WCHANS if re.search(pattern, wchan)), None)
-    call = Syscall(name=_SYSCALLS.get(int(fields[0]), "other"))
+    call = Syscall(name=syscall_name(int(fields[0])))
     arguments = [int(field, 16) for field in fields[1:7]]
     if call.name == "futex":
         call.untimed, call.shared = arguments[3] == 0, not arguments[1] & FUTEX_PRIVATE
@@ -149,6 +151,10 @@ def _is_fifo(pid: int, fd: int) -> bool:
     with suppress(OSError):
         return stat.S_ISFIFO(os.stat(f"/proc/{pid}/fd/{fd}").st_mode)
     return False
+
+
+def syscall_name(number: int) -> str:
+    return _SYSCALLS.get(number, "other")
 
 
 def is_terminal(target: str) -> bool:

@@ -36,15 +36,16 @@ def note_fatal(exception: BaseException | None) -> None:
         return
     state.facts["error"] = stacks.error(exception)
     if "torch" in state.readers:
-        from . import pytorch
+        from . import calls, pytorch
 
         traceback = exception.__traceback__
         while traceback is not None:
             pytorch.note_joining([traceback.tb_frame])
             traceback = traceback.tb_next
         state.publish()
-        if not isinstance(exception, KeyboardInterrupt) and not service.uses_nccl():  # CUDA could block.
-            state.facts.update(service.communication(deep=True))
+        safe = pytorch.has_own_groups() and "nccl" not in calls.backends()  # CUDA could block.
+        if safe and not isinstance(exception, KeyboardInterrupt):
+            state.facts.update(calls.save(), unreduced=state.quietly(pytorch.unreduced))
     state.publish()
 
 

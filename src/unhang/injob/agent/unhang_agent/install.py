@@ -73,10 +73,10 @@ def install() -> None:
 
 
 def _on_torch(torch: Any) -> None:
-    from . import pytorch
+    from . import calls, pytorch
 
     pytorch.attach(torch)
-    state.readers["nccl_progress"] = service.nccl_progress
+    state.readers["backends"] = calls.progress
     service.current.start()
 
 
@@ -103,7 +103,7 @@ class Fork:
         self.paused = False
         service.current = service.Service()
         state.reset()
-        state.facts["forked_from_threads"] = self.other_threads
+        state.facts.update(forked=True, forked_from_threads=self.other_threads)
         if "torch" in state.readers:
             from . import pytorch
 

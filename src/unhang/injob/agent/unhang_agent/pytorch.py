@@ -8,7 +8,7 @@ import re
 import sys
 import weakref
 
-from . import stacks, state
+from . import recorder, stacks, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,8 +26,13 @@ COUNTED = (
     ("epochs", "torch.utils.data.dataloader", "DataLoader.__iter__"),
     ("data_parallel", "torch.nn", "DataParallel.__init__"),
     ("optimizer", "torch.optim", "Optimizer.__init__"),
+    ("capture_begin", "torch.cuda", "CUDAGraph.capture_begin"),
+    ("capture_end", "torch.cuda", "CUDAGraph.capture_end"),
 )
 PROGRESS = ("backward", "forward", "batches", "epochs")
+CAPTURES = ("capture_begin", "capture_end")
+CAPTURING_FILES = (os.path.join("torch", "cuda", "graphs.py"),)
+REDUCING_FILES = ("torch/autograd/", "torch/nn/parallel/distributed.py", "torch/distributed/algorithms/")
 
 _counters: list[tuple[str, Any]] = []
 _joinables: list[weakref.ref[Any]] = []
@@ -36,9 +41,9 @@ _joinables: list[weakref.ref[Any]] = []
 def attach(torch: Any) -> None:
     version = str(torch.__version__)
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    if release < (2, 8) and "TORCH_FR_BUFFER_SIZE" in os.environ:  # Later releases warn about this name.
-        os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", os.environ["TORCH_FR_BUFFER_SIZE"])
+    recorder.switch_on(release)
     state.readers.update(torch=lambda: version, counters=counters, uses=uses, libraries=libraries)
+    state.quietly(_count_batches_drawn)
     for counted in COUNTED:
         state.quietly(_count, *counted)
     if C10D in sys.modules:
@@ -50,6 +55,7 @@ def after_fork() -> None:
     for _, counter in _counters:
         counter.cache_clear()
     _joinables.clear()
+    Yielded.total = 0
 
 
 def _count(name: str, module: str, path: str) -> None:
@@ -63,6 +69,22 @@ def _count(name: str, module: str, path: str) -> None:
         counter = functools.lru_cache(maxsize=0)(function)
         setattr(owner, attribute, counter)
         _counters.append((name, counter))
+
+
+class Yielded:
+    """Sees a loader's iterator count a batch. With no __get__, reads go straight to the instance."""
+
+    total = 0
+
+    def __set__(self, iterator: Any, count: int) -> None:
+        iterator.__dict__["_num_yielded"] = count
+        Yielded.total += count > 0
+
+
+def _count_batches_drawn() -> None:
+    """A loader that was asked more often than it gave a batch has run out."""
+    sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter._num_yielded = Yielded()
+    state.readers["batches_drawn"] = lambda: Yielded.total
 
 
 def _follow_default_group(c10d: Any) -> None:
@@ -167,7 +189,9 @@ def counters() -> dict[str, int]:
 
 
 def uses() -> list[str]:
-    used = [name for name, counter in _counters if name not in PROGRESS and counter.cache_info().misses]
+    used = [
+        name for name, counter in _counters if name not in PROGRESS + CAPTURES and counter.cache_info().misses
+    ]
     if _joinables:
         used.append("ddp")
     models = [getattr(reference(), "module", None) for reference in list(_joinables)]
@@ -182,6 +206,17 @@ def libraries() -> dict[str, str]:
     loaded = {name: sys.modules.get(name) for name in LIBRARIES}
     # vars() leaves a lazy module's __getattr__ alone.
     return {name: str(vars(module).get("__version__", "")) for name, module in loaded.items() if module}
+
+
+def may_be_capturing(frames: list[dict[str, Any]]) -> bool:
+    """A query from another thread breaks the capture of a CUDA graph."""
+    begun, ended = (sum(c.cache_info().misses for name, c in _counters if name == n) for n in CAPTURES)
+    return begun > ended or any(frame["file"].endswith(CAPTURING_FILES) for frame in frames)
+
+
+def may_hold_the_reducer(frames: list[dict[str, Any]]) -> bool:
+    """DDP's reducer keeps its lock across waits, in backward and in the forward pass."""
+    return any(part in frame["file"].replace("\\", "/") for frame in frames for part in REDUCING_FILES)
 
 
 def unreduced() -> list[str] | None:

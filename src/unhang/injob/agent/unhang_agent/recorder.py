@@ -3,96 +3,58 @@
 from __future__ import annotations
 
 import os
-import pickle
 import sys
-import time
+
+from . import state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-RECENT, HISTORY = 8, 600  # Finished entries kept for each group: at each sample, and once a hang is found.
-MOST_UNFINISHED = 256
-MOST_FRAMES = 40
-MOST_TENSORS = 16
-OWN_FOLDER = os.path.dirname(__file__)
+BINDINGS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+SIZE, OLD_SIZE = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"  # The first wins, from torch 2.8.
+ENTRIES = "2000"
 
 
-def _bindings() -> Any:
-    return getattr(sys.modules["torch"]._C, "_distributed_c10d", None)
+def switch_on(release: tuple[int, ...]) -> None:
+    """It is off by default before torch 2.11. A size that the user chose stands, also 0."""
+    name = OLD_SIZE if release < (2, 8) else SIZE  # Later releases warn about the old name.
+    if release < (2, 11) and not {name, OLD_SIZE} & os.environ.keys():
+        # Past os.environ, so that a launcher does not hand it on as the user's choice.
+        os.putenv(name, os.environ.get(SIZE, ENTRIES))
 
 
-def nccl_counts() -> tuple[int, int]:
-    """Operations enqueued and completed, sends and receives included. It asks CUDA nothing."""
+def is_off(backend: str) -> bool:
+    return not _binding(backend) or os.environ.get(SIZE, os.environ.get(OLD_SIZE)) == "0"
+
+
+def _binding(backend: str, suffix: str = "") -> Any:
+    bindings = getattr(sys.modules["torch"]._C, "_distributed_c10d", None)
+    return getattr(bindings, BINDINGS[backend] + suffix, None)
+
+
+def counters(backend: str) -> list[tuple[int, int]] | None:
+    """Each group's last call enqueued and completed. Reading them asks CUDA nothing and takes no lock."""
     import json
 
-    dump = getattr(_bindings(), "_dump_nccl_trace_json", None)
-    groups = json.loads(dump(False, False)).get("pg_status", {}).values() if dump else ()
-    enqueued = sum(max(int(group["last_enqueued_collective"]), 0) for group in groups)
-    return enqueued, sum(max(int(group["last_completed_collective"]), 0) for group in groups)
+    dump = _binding(backend, "_json")
+    if dump is None or is_off(backend):
+        return None
+    groups = json.loads(dump(False, False)).get("pg_status", {}).values()
+    return [(int(row["last_enqueued_collective"]), int(row["last_completed_collective"])) for row in groups]
 
 
-def gloo(deep: bool) -> list[dict[str, Any]] | None:
-    dump = getattr(_bindings(), "_dump_fr_trace", None)
-    return _read(dump, deep) if dump else None
-
-
-def nccl(deep: bool) -> list[dict[str, Any]] | None:
-    """This queries CUDA events, and may block."""
-    dump = getattr(_bindings(), "_dump_nccl_trace", None)
-    return _read(dump, deep) if dump else None
-
-
-def _read(dump: Any, deep: bool) -> list[dict[str, Any]]:
+def save(backend: str) -> bool:
+    """Write the recorder's entries to a file. Under NCCL this queries CUDA events, with the GIL held."""
     # Asked for stacks, torch imports its whole compiler unless torch._inductor seems to be there. That
-    # takes seconds, and blocks if the job is stuck in an import. Only a job that has hung is asked.
+    # takes seconds, and blocks if the job is stuck in an import.
     namespace, placeholder = vars(sys.modules["torch"]), type(sys)("placeholder")
-    if deep:
-        namespace.setdefault("_inductor", placeholder)
+    namespace.setdefault("_inductor", placeholder)
     try:
-        data = dump(True, deep, False)
+        data = _binding(backend)(True, True, False)
     except TypeError:  # It took no arguments in torch 2.2 and 2.3.
-        data = dump() if deep else pickle.dumps({})
+        data = _binding(backend)()
     finally:
         if namespace.get("_inductor") is placeholder:
             del namespace["_inductor"]
-    loaded = pickle.loads(data)
-    entries = loaded.get("entries", []) if isinstance(loaded, dict) else loaded
-    kept: list[dict[str, Any]] = []
-    seen: dict[str, int] = {}
-    unfinished = [entry for entry in entries if not _finished(entry)][:MOST_UNFINISHED]
-    wanted = set(map(id, unfinished))
-    for entry in reversed(entries):
-        group = str(entry["process_group"][0] if "process_group" in entry else entry.get("pg_id"))
-        seen[group] = seen.get(group, 0) + 1
-        if seen[group] <= (HISTORY if deep else RECENT) or id(entry) in wanted:
-            kept.append(_describe(entry, group))
-    return kept[::-1]
-
-
-def _finished(entry: dict[str, Any]) -> bool:
-    # Gloo's state never leaves "scheduled"; there, only "retired" tells.
-    return bool(entry.get("retired")) or entry.get("state") == "completed"
-
-
-def _describe(entry: dict[str, Any], group: str) -> dict[str, Any]:
-    backend, _, op = entry.get("profiling_name", "").rpartition(":")
-    p2p = bool(entry.get("is_p2p"))
-    frames = [frame for frame in entry.get("frames", []) if not frame["filename"].startswith(OWN_FOLDER)]
-    return {
-        "group": group,
-        "seq": entry.get("p2p_seq_id" if p2p else "collective_seq_id", entry.get("seq_id", 0)),
-        "op": op,
-        "backend": backend,
-        "finished": _finished(entry),
-        "started": entry.get("state") == "started",
-        "p2p": p2p,
-        "sizes": [list(size) for size in entry.get("input_sizes", [])[:MOST_TENSORS]],
-        "dtypes": list(entry.get("input_dtypes", [])[:MOST_TENSORS]),
-        "timeout_s": entry["timeout_ms"] / 1000 if "timeout_ms" in entry else None,
-        "age_s": (time.time_ns() - entry.get("time_created_ns", time.time_ns())) / 1e9,
-        "frames": [
-            {"file": frame["filename"], "line": frame["line"], "function": frame["name"]}
-            for frame in frames[:MOST_FRAMES]
-        ],
-    }
+    return state.write_file(backend, data)

@@ -6,7 +6,7 @@ import _thread
 import os
 import sys
 from _thread import allocate_lock, get_ident, start_new_thread  # Bound now, before gevent can swap them.
-from time import sleep
+from time import monotonic, sleep
 
 from . import stacks, state
 
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 TICK_S = 0.5
+ASKED_TICK_S = 0.1  # Once it has been asked, until the process moves again.
+MOST_ASKED_TICKS = 100
 MOST_WAIT_S = 2.0
 
 
@@ -26,6 +28,7 @@ class Service:
         self.working = allocate_lock()  # Held while the thread may be inside torch.
         self.answered = ""
         self.published: dict[str, Any] = {}
+        self.asked_ticks = 0
 
     def start(self) -> None:
         if self.started:
@@ -35,7 +38,7 @@ class Service:
         import json  # noqa: F401
         import signal
 
-        from . import pytorch, recorder  # noqa: F401
+        from . import calls, pytorch  # noqa: F401
 
         _allow_tracing()
         # The thread inherits this mask, so that the job's signals still interrupt the job's threads.
@@ -54,13 +57,15 @@ class Service:
 
     def _serve(self) -> None:
         state.facts["thread_tid"] = _thread.get_native_id()
-        ticks = 0
+        due = 0.0
         while not self.stopped:
+            publish = monotonic() >= due
+            due = monotonic() + 1.5 * TICK_S if publish else due
             with self.working:
-                if self.stopped or state.quietly(self._tick, ticks % 2 == 0) is False:
+                if self.stopped or state.quietly(self._tick, publish) is False:
                     return
-            ticks += 1
-            sleep(TICK_S)
+            self.asked_ticks = max(self.asked_ticks - 1, 0)
+            sleep(ASKED_TICK_S if self.asked_ticks else TICK_S)
 
     def _tick(self, publish: bool) -> bool:
         try:
@@ -74,9 +79,9 @@ class Service:
             message = state.message()
             if message != self.published:
                 state.write("status", message)
-                self.published = message
+                self.published, self.asked_ticks = message, 0
             if asked:
-                self.answered = request
+                self.answered, self.asked_ticks = request, MOST_ASKED_TICKS
                 self._answer(message, int(request.split()[0]), request.endswith("deep"))
         return True
 
@@ -90,48 +95,19 @@ class Service:
             endings.note_uncaught()
 
     def _answer(self, message: dict[str, Any], number: int, deep: bool) -> None:
-        answer = {**message, "threads": state.quietly(stacks.threads, self.main_ident, get_ident()) or []}
-        if uses_nccl():  # The stacks go first, in case CUDA blocks.
+        from . import calls, pytorch
+
+        threads = state.quietly(stacks.threads, self.main_ident, get_ident()) or []
+        answer = {**message, "threads": threads}
+        frames = [frame for thread in threads for frame in thread["frames"]]
+        # Each step may block for good, so what is known is written before it. A negative number says so.
+        if deep and pytorch.has_own_groups() and not pytorch.may_be_capturing(frames):
             state.write("detail", {**answer, "answered": -number})
-        frames = (frame for thread in answer["threads"] for frame in thread["frames"])
-        in_torch = any("backward" in frame["function"] and "autograd" in frame["file"] for frame in frames)
-        state.write("detail", {**answer, **communication(deep, not in_torch), "answered": number})
-
-
-def uses_nccl() -> bool:
-    return any("nccl" in group["backend"] or "undefined" in group["backend"] for group in groups_seen())
-
-
-def groups_seen() -> list[dict[str, Any]]:
-    groups: list[dict[str, Any]] = state.facts.get("groups", [])
-    return groups
-
-
-def nccl_progress() -> int | None:
-    from . import recorder
-
-    return sum(recorder.nccl_counts()) if uses_nccl() else None
-
-
-def communication(deep: bool, outside_backward: bool = True) -> dict[str, Any]:
-    from . import pytorch, recorder
-
-    if not pytorch.has_own_groups():
-        return {}
-    dumps = [state.quietly(recorder.gloo, deep)]
-    if uses_nccl():
-        dumps.append(state.quietly(recorder.nccl, deep))
-    entries = [entry for dump in dumps for entry in dump or []]
-    # An empty recorder proves nothing: it may be switched off, or be for another backend.
-    issued = any(group["issued"] for group in groups_seen())
-    exists = dumps[0] is not None and os.environ.get("TORCH_FR_BUFFER_SIZE") != "0"
-    found = {
-        "collectives": entries,
-        "has_recorder": bool(entries) or (exists and not (issued and uses_nccl())),
-    }
-    if deep and outside_backward:
-        found["unreduced"] = state.quietly(pytorch.unreduced)
-    return found
+            answer.update(calls.save())
+            if not pytorch.may_hold_the_reducer(frames):
+                state.write("detail", {**answer, "answered": -number})
+                answer["unreduced"] = state.quietly(pytorch.unreduced)
+        state.write("detail", {**answer, "answered": number})
 
 
 def _allow_tracing() -> None:

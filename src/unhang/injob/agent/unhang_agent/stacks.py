@@ -62,6 +62,8 @@ def _locals(frame: FrameType) -> dict[str, str]:
         if task and task[0] < len(pids):
             found["awaited_worker"] = str(pids[task[0]])
     elif file.endswith("distributed_c10d.py") and "group" in values:
+        if "src" in values and values["src"] is None and values.get("group_src") is None:
+            found["src"] = "any"
         name = frame.f_globals["_world"].pg_names.get(values["group"] or frame.f_globals["_world"].default_pg)
         if name is not None:
             found["group"] = str(name)

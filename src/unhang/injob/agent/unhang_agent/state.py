@@ -44,6 +44,7 @@ def quietly(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def message() -> dict[str, Any]:
     read = {field: quietly(reader) for field, reader in list(readers.items())}
+    read.update(read.pop("backends", None) or {})  # One reading of the recorders gives several fields.
     return {**facts, **{field: value for field, value in read.items() if value is not None}}
 
 
@@ -55,15 +56,21 @@ def write(kind: str, content: dict[str, Any]) -> None:
     import json
 
     text = json.dumps({**content, "written": time.time()}, ensure_ascii=False)
+    write_file(kind, text.encode("utf-8", "replace"))
+
+
+def write_file(kind: str, data: bytes) -> bool:
     path = os.path.join(FOLDER, f"{os.getpid()}.{kind}")
     partial = f"{path}.{time.monotonic_ns()}.tmp"
     try:
         with open(partial, "wb") as file:
-            file.write(text.encode("utf-8", "replace"))
+            file.write(data)
         _replace(partial, path)
     except OSError:  # A full disk, or the supervisor has gone.
         if os.path.exists(partial):
             os.unlink(partial)
+        return False
+    return True
 
 
 def _replace(partial: str, path: str) -> None:

@@ -10,7 +10,9 @@ from unhang.model.dumps import DumpEntry, DumpGroup, Members, RecorderDump
 from unhang.model.report import Location
 
 Raw = dict[str, Any]
+Counters = dict[int, tuple[int, int]]  # The last call enqueued and the last finished, by pg_id.
 LAST_ENTRIES = 6
+HISTORY = 600  # Of each group, where the point at which ranks parted is wanted.
 MOST_UNFINISHED = 200
 MOST_OVERTAKEN = 16
 MOST_FRAMES = 48
@@ -18,7 +20,8 @@ MOST_RANKS = 1 << 20
 _CALL = re.compile(r"(?:(\w+):)?(\S{0,60})(?: (\d{1,7})(?:->|<-)(\d{1,7}))?")
 
 
-def cut_down(raw: Raw) -> RecorderDump:
+def cut_down(raw: Raw, history: bool = False) -> RecorderDump:
+    """What can matter of one recorder. With `history`, also each group's earlier calls and their stacks."""
     entries: list[Raw] = raw.get("entries") or []
     backend = _call(entries[-1]["profiling_name"])[0] if entries else ""
     last = {entry["pg_id"]: entry for entry in entries}
@@ -31,19 +34,23 @@ def cut_down(raw: Raw) -> RecorderDump:
         backlog=any(issued > done for issued, done in status.values()),
         groups=tuple(groups.values()),
     )
-    unfinished = _unfinished(entries, backend, status)
+    unfinished = _unfinished_on_nccl(entries, status) if backend == "nccl" else _unfinished_on_gloo(entries)
     first = {entry["pg_id"]: entry for entry in reversed(unfinished)}
     chosen = [*unfinished[:MOST_UNFINISHED], *first.values(), *last.values(), *entries[-LAST_ENTRIES:]]
-    open_ids = set(map(id, unfinished))
-    stacks: dict[tuple[Location, ...], int] = {}
+    for pg_id in last if history else ():
+        chosen += [entry for entry in entries if entry["pg_id"] == pg_id][-HISTORY:]
     # Stacks are most of a dump, so only those that a verdict is apt to show are kept.
-    with_stack = set(map(id, [*first.values(), *entries[-2:]] if backend == "nccl" else chosen))
+    shown = [*first.values(), *unfinished[:LAST_ENTRIES], *entries[-2:]]
+    with_stack = set(map(id, shown if backend == "nccl" and not history else chosen))
+    open_ids, wanted = set(map(id, unfinished)), set(map(id, chosen))
+    stacks: dict[tuple[Location, ...], int] = {}
     kept = []
-    for raw_entry in sorted({id(entry): entry for entry in chosen}.values(), key=_position):
+    for index in [index for index, entry in enumerate(entries) if id(entry) in wanted]:
+        raw_entry = entries[index]
         _, op, own, peer = _call(raw_entry["profiling_name"])
         group = groups[_group_name(raw_entry)]
-        if op == "coalesced" and (raw_entry.get("is_p2p") or not raw_entry.get("input_sizes")):
-            continue
+        if _closes_a_batch(raw_entry) and index and _batch(entries[index - 1]) == _batch(raw_entry):
+            continue  # Its members stand for it.
         if own is not None and peer is not None and group.members:
             dump.rank, peer = _nth(group.members, own), _nth(group.members, peer)
         entry = _entry(raw_entry, group.name, op, peer, id(raw_entry) not in open_ids)
@@ -65,38 +72,63 @@ def _entry(raw: Raw, group: str, op: str, peer: int | None, finished: bool) -> D
         started=raw.get("state") == "started",
         sizes=raw.get("input_sizes", ())[:8],
         dtypes=raw.get("input_dtypes", ())[:8],
-        created=raw.get("time_created_ns", 0) / 1e9,
+        # torch 2.2 counts microseconds.
+        created=raw["time_created_ns"] / 1e9 if "time_created_ns" in raw else raw["time_created_us"] / 1e6,
         timeout_s=raw.get("timeout_ms", 0) / 1e3,
     )
 
 
-def _unfinished(entries: list[Raw], backend: str, status: dict[int, tuple[int, int]]) -> list[Raw]:
-    if backend != "nccl":  # Gloo's state is always "scheduled".
-        return [e for e in entries if not e.get("retired", True) and e.get("state") != "completed"]
-    # NCCL's watchdog retires late, and also retires what it aborted; the state is the GPU's own word.
+def _unfinished_on_gloo(entries: list[Raw]) -> list[Raw]:
+    """Gloo's state is always "scheduled"."""
+    return [e for e in entries if not e.get("retired", True) and e.get("state") != "completed"]
+
+
+def _unfinished_on_nccl(entries: list[Raw], status: Counters) -> list[Raw]:
+    """NCCL's watchdog retires late, and also retires what it aborted; the state is the GPU's own word."""
+    newest = entries[-1]
+    if _has_no_watchdog(entries, status):
+        # Old entries point at events that now serve later calls, so only the newest can be believed.
+        return [e for e in entries if _batch(e) == _batch(newest)] if newest["state"] != "completed" else []
     left = [entry for entry in entries if entry["state"] != "completed"]
     left = [entry for entry in left if not (entry.get("retired") and entry["profiling_name"][:4] == "gloo")]
-    if not left:
-        return left
     if len(left) == len(entries):  # The dump leaves out what is finished.
         return _without_ended_batches(left, status)
-    # The calls inside a batch never change state: the "coalesced" entry after them does. And a group's
+    left += [newest] * _is_connecting(newest, status)
+    if not left:
+        return left
+    # The calls inside a batch never change state: the entry that closes it does. And a group's
     # collectives end in order.
-    start = next(index for index, entry in enumerate(entries) if entry is left[0])
-    done = [entry for entry in entries[start:] if entry["state"] == "completed"]
-    batches = {_batch(entry) for entry in done if entry["profiling_name"] == "nccl:coalesced"}
-    passed = {entry["pg_id"]: _seq(entry) for entry in done if not _is_p2p(entry)}
+    start, open_ids = next(i for i, entry in enumerate(entries) if entry is left[0]), set(map(id, left))
+    done = [entry for entry in entries[start:] if id(entry) not in open_ids]
+    batches = {_batch(entry) for entry in done if _closes_a_batch(entry)}
+    passed = {entry["pg_id"]: _seq(entry) for entry in done if not (_is_p2p(entry) or _closes_a_batch(entry))}
     return [
         entry
         for entry in left
-        if _batch(entry) not in batches and (_is_p2p(entry) or _seq(entry) > passed.get(entry["pg_id"], -1))
+        if _batch(entry) not in batches
+        and (_is_p2p(entry) or _closes_a_batch(entry) or _seq(entry) > passed.get(entry["pg_id"], -1))
     ]
 
 
-def _without_ended_batches(entries: list[Raw], status: dict[int, tuple[int, int]]) -> list[Raw]:
-    """Such a dump drops the "coalesced" entry of a batch that has ended, and keeps its members."""
+def _has_no_watchdog(entries: list[Raw], status: Counters) -> bool:
+    """Under TORCH_NCCL_BLOCKING_WAIT, from torch 2.6, calls follow each other and none is ever enqueued."""
+    never_enqueued = bool(status) and all(issued < 0 for issued, _ in status.values())
+    return never_enqueued and _batch(entries[0]) != _batch(entries[-1])
+
+
+def _is_connecting(newest: Raw, status: Counters) -> bool:
+    """While NCCL connects peers inside a call, its end event is not yet recorded, and answers "done"."""
+    if newest["state"] != "completed" or newest.get("retired", True) or newest["pg_id"] not in status:
+        return False
+    issued, done = status[newest["pg_id"]]
+    # Sends and collectives share the counter. Had the watchdog seen this one end, it would have retired it.
+    return issued != _seq(newest) or issued == done
+
+
+def _without_ended_batches(entries: list[Raw], status: Counters) -> list[Raw]:
+    """Such a dump drops the closing entry of a batch that has ended, and keeps its members."""
     sizes = Counter(_batch(entry) for entry in entries)
-    running = {_batch(entry) for entry in entries if entry["profiling_name"] == "nccl:coalesced"}
+    running = {_batch(entry) for entry in entries if _closes_a_batch(entry)}
     ended = {batch for batch, size in sizes.items() if size > 1} - running
     # A batch of one looks like a lone send, which really can stay open while later ones finish.
     batching = {batch[0] for batch in ended | running}
@@ -104,6 +136,12 @@ def _without_ended_batches(entries: list[Raw], status: dict[int, tuple[int, int]
     batching |= {pg_id for pg_id, n in Counter(e["pg_id"] for e in overtaken).items() if n > MOST_OVERTAKEN}
     singles = {_batch(entry) for entry in overtaken if entry["pg_id"] in batching} - running
     return [entry for entry in entries if _batch(entry) not in singles and _batch(entry) not in ended]
+
+
+def _closes_a_batch(entry: Raw) -> bool:
+    """Such as "nccl:coalesced" or "nccl:ALLGATHER_coalesced". A functional collective has sizes."""
+    name: str = entry["profiling_name"]
+    return name.endswith("coalesced") and bool(entry.get("is_p2p") or not entry.get("input_sizes"))
 
 
 def _groups(raw: Raw, last: dict[int, Raw], backend: str) -> dict[str, DumpGroup]:
@@ -131,8 +169,8 @@ def _groups(raw: Raw, last: dict[int, Raw], backend: str) -> dict[str, DumpGroup
     return groups
 
 
-def _status(raw: Raw) -> dict[int, tuple[int, int]]:
-    """The last call issued and the last finished, by pg_id. In JSON the values are strings."""
+def _status(raw: Raw) -> Counters:
+    """In JSON the values are strings."""
     return {
         int(pg_id): (int(row["last_enqueued_collective"]), max(int(row["last_completed_collective"]), 0))
         for pg_id, row in (raw.get("pg_status") or {}).items()
@@ -156,10 +194,6 @@ def _seq(entry: Raw) -> int:
 
 def _batch(entry: Raw) -> tuple[object, ...]:
     return entry["pg_id"], entry.get("collective_seq_id"), entry.get("p2p_seq_id"), entry.get("seq_id")
-
-
-def _position(entry: Raw) -> int:
-    return int(entry["record_id"] if "record_id" in entry else entry["time_created_ns"])
 
 
 @lru_cache(maxsize=4096)

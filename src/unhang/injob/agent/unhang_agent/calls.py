@@ -1,0 +1,44 @@
+"""What this process has asked of Gloo and NCCL."""
+
+from __future__ import annotations
+
+import os
+
+from . import recorder, state
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+
+
+def backends() -> list[str]:
+    """A group that names no backend may use both."""
+    names = " ".join(group["backend"] for group in state.facts.get("groups", []))
+    return [backend for backend in recorder.BINDINGS if backend in names or "undefined" in names]
+
+
+def progress() -> dict[str, Any]:
+    """What is safe to read while the job may be healthy."""
+    found: dict[str, Any] = {}
+    for backend in backends():
+        if (groups := recorder.counters(backend)) is None:
+            continue
+        found[f"{backend}_open"] = any(enqueued != completed for enqueued, completed in groups)
+        if backend == "nccl":
+            found["nccl_progress"] = sum(max(count, 0) for group in groups for count in group)
+    if any(os.environ.get(name, "0") != "0" for name in BLOCKING_WAIT):  # No watchdog moves the counters.
+        found.pop("nccl_open", None)
+    return found
+
+
+def save() -> dict[str, Any]:
+    """Only for a job that has stalled or failed: it takes torch's locks, and asks CUDA."""
+    usable = [backend for backend in backends() if not recorder.is_off(backend)]
+    saved = [backend for backend in usable if state.quietly(recorder.save, backend)]
+    return {
+        "recorders": saved,
+        "has_recorder": bool(saved) and saved == usable,
+        "recorder_is_off": not usable,
+    }
