@@ -51,8 +51,8 @@ class Sampler:
         statuses = dict(self.agents.alive) if self.agents else {}
         asked = [pid for pid in pids if pid in statuses and statuses[pid].thread_tid]
         spins = (self.guarded("native code", lambda: _probe(asked, statuses)) if deep else None) or {}
-        # A thread that turns out to work means that the job may be healthy, so CUDA is left alone.
-        deep = deep and all(spins.values())
+        # A main thread that turns out to work means that the job may be healthy, so CUDA is left alone.
+        deep = deep and all(spins.get(pid, True) for pid in asked)
         answers = self.agents.ask(asked, deep) if self.agents and asked else {}
         snapshot = Snapshot(clock=time.monotonic(), wall=time.time())
         snapshot.processes = self.read(pids, statuses)

@@ -1,13 +1,14 @@
 """Flight-recorder dumps, cut down to what can matter."""
 
-from unhang.model.record import Record
+from msgspec import Struct
+
 from unhang.model.report import Location
 
 # Global ranks in the group's own order, as the arguments of range(), so that a strided group stays short.
 Members = tuple[tuple[int, int, int], ...]
 
 
-class DumpEntry(Record, gc=False):
+class DumpEntry(Struct, kw_only=True, omit_defaults=True, gc=False):
     """One call."""
 
     group: str
@@ -23,7 +24,7 @@ class DumpEntry(Record, gc=False):
     stack: int | None = None  # An index into the dump's stacks.
 
 
-class DumpGroup(Record, gc=False):
+class DumpGroup(Struct, kw_only=True, omit_defaults=True, gc=False):
     name: str
     description: str = ""
     members: Members = ()  # Gloo does not record them.
@@ -32,7 +33,7 @@ class DumpGroup(Record, gc=False):
     has_p2p: bool = False
 
 
-class RecorderDump(Record, gc=False):
+class RecorderDump(Struct, kw_only=True, omit_defaults=True, gc=False):
     name: str
     rank: int | None = None
     empty: bool = False  # A file of no bytes.

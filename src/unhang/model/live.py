@@ -1,8 +1,13 @@
 """Evidence about a running job, as the collectors saw it. Nothing here is a judgement."""
 
+from msgspec import Struct
+
 from unhang.model.dumps import RecorderDump
 from unhang.model.gpu import Gpu, Nccl
-from unhang.model.record import Record
+
+
+class Record(Struct, kw_only=True, omit_defaults=True):
+    """Saved evidence. A new field needs a default, so that older bundles still open."""
 
 
 class Frame(Record):

@@ -1,6 +1,6 @@
 """Text that a job left behind."""
 
-from unhang.model.record import Record
+from unhang.model.live import Record
 
 # Stands on a line of its own where lines were left out.
 GAP = "[unhang: lines left out]"
