@@ -25,7 +25,7 @@ from unhang.cluster.folder import Folder
 from unhang.cluster.gather import Gatherer
 from unhang.cluster.papers import Answer, Card, home_key
 from unhang.diagnose.clocks import Clocks
-from unhang.facts.slim import slim
+from unhang.facts.trim import trim_for_sending
 from unhang.model.bundle import Bundle, encode
 from unhang.model.cluster import Launch, Member, Step
 from unhang.model.live import (
@@ -126,7 +126,7 @@ def evidence(index, nodes):
     launcher = Process(1, name="pt_elastic", argv=["python", "torchrun"], state="S", is_python=True)
     ranks = [p for local in range(PER_NODE) for p in rank_processes(local, index * PER_NODE + local, nodes)]
     before, after = (Snapshot(clock, processes=[launcher, *ranks]) for clock in (10.0, 11.5))
-    return slim(Node(f"node{index:04}", root=1, before=before, after=after), nodes * PER_NODE)
+    return trim_for_sending(Node(f"node{index:04}", root=1, before=before, after=after), nodes * PER_NODE)
 
 
 def renumbered(node, index):

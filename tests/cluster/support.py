@@ -5,7 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
-from unhang.facts.slim import slim
+from unhang.facts.trim import trim_for_sending
 from unhang.model.bundle import decode
 from unhang.rules.verdict import judge
 
@@ -40,7 +40,7 @@ def check_cut_down(report):
     """The evidence of a very large job is cut down, which must not change its verdict."""
     bundle = decode(Path(report["bundle"]).read_bytes(), "bundle")
     whole = judge(bundle).findings[0]
-    bundle.watch.nodes = [slim(node, 16_384) for node in bundle.watch.nodes]
+    bundle.watch.nodes = [trim_for_sending(node, 16_384) for node in bundle.watch.nodes]
     cut = judge(bundle).findings[0]
     assert (cut.summary, cut.confidence, cut.location) == (whole.summary, whole.confidence, whole.location)
 

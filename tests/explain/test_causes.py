@@ -5,9 +5,9 @@ import re
 import pytest
 
 from tests.explain.samples import CASES, sure, verdict
-from unhang.facts.logs.messages import SIGNATURES, VAGUE_SIGNATURES
-from unhang.facts.logs.patterns import compiled, needle
-from unhang.facts.logs.signatures import cause_of_error, is_follow_on, is_timeout
+from unhang.facts.sources.logs.messages import SIGNATURES, VAGUE_SIGNATURES
+from unhang.facts.sources.logs.patterns import compiled, needle
+from unhang.facts.sources.logs.signatures import cause_of_error, is_follow_on, is_timeout
 from unhang.model.causes import CAUSES
 
 

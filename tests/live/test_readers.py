@@ -15,7 +15,7 @@ from unhang.collect import source
 from unhang.collect.bounded import run_helper, within
 from unhang.collect.locks import inspect_lock
 from unhang.collect.system import system, tcp
-from unhang.facts.live.locks import is_ownerless
+from unhang.facts.job.locks import is_ownerless
 from unhang.model.live import Frame
 
 PIECES = [

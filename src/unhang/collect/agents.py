@@ -8,12 +8,14 @@ from pathlib import Path
 
 import msgspec
 
+from unhang.collect.bounded import within
 from unhang.collect.files import injob_path, write_atomically
 from unhang.collect.redact import allowed_env, redact_text
 from unhang.collect.system import system
 from unhang.model.live import Agent
 
 ANSWER_TIMEOUT_S = 2.0
+SOURCE_TIMEOUT_S = 2.0
 MOST_DEPARTED = 256
 BACKENDS = ("gloo", "nccl")
 _decode = msgspec.json.Decoder(Agent).decode
@@ -118,6 +120,11 @@ class Agents:
         if agent and (agent.rank is not None or agent.error or agent.child_exits or agent.progress):
             agent.written = agent.written if agent.exiting else time.time()
             self.departed.append(agent)
+            if error := agent.error:
+                from unhang.collect.source import annotate_stack
+
+                with suppress(TimeoutError):
+                    within(SOURCE_TIMEOUT_S, lambda: annotate_stack(error.frames))
             with suppress(OSError):  # Its parent may not yet know how it ended, and tells only of our own.
                 (self.folder / f"{pid}.gone").touch()
         self._remove(*(f"{pid}.{kind}" for kind in ("status", "detail", *BACKENDS)))

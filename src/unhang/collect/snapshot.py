@@ -149,14 +149,7 @@ def _annotate(process: Process) -> None:
         cwd = psutil.Process(process.pid).cwd()
     errors = [thread.handling for thread in process.threads] + [process.agent and process.agent.error]
     for frames in [thread.frames for thread in process.threads] + [error.frames for error in errors if error]:
-        annotate_stack(frames, cwd)
+        source.annotate_stack(frames, cwd)
         for frame in frames:
             for name in {"lock", "build_directory"} & frame.locals.keys():
                 frame.locals[name] = os.path.join(cwd, frame.locals[name])
-
-
-def annotate_stack(frames: list[Frame], cwd: str = "") -> None:
-    """Give source text to the innermost frame and to the user's innermost few."""
-    for frame in frames[:1] + [frame for frame in frames if is_user(frame.file)][:6]:
-        if not frame.source:
-            source.annotate(frame, cwd)

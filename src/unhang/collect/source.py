@@ -19,6 +19,13 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _BRANCHES = (ast.If, ast.Match, ast.ExceptHandler)
 
 
+def annotate_stack(frames: list[Frame], cwd: str = "") -> None:
+    """Give source text to the innermost frame and to the user's innermost few."""
+    for frame in frames[:1] + [frame for frame in frames if is_user(frame.file)][:6]:
+        if not frame.source:
+            annotate(frame, cwd)
+
+
 def annotate(frame: Frame, cwd: str = "") -> None:
     path = os.path.join(cwd, frame.file)
     try:

@@ -8,27 +8,28 @@ from unhang.collect.machine.in_use import loaded, sample_nvml
 from unhang.collect.network import inspect_rendezvous
 from unhang.collect.snapshot import Sampler
 from unhang.collect.system import system
-from unhang.facts.gpu import in_copy
-from unhang.facts.live.actors import Actor, cast
-from unhang.facts.live.waits import Wait, blocking_wait
+from unhang.facts.job.processes import JobProcess, identify_processes
+from unhang.facts.job.waits import ON_LOCK_FILES, WaitKind
+from unhang.facts.sources.live.threads import find_waits
 from unhang.model.live import Node, Snapshot
 
 MOST_OUTSIDERS = 64
 
 
 def follow_up(sampler: Sampler, snapshot: Snapshot) -> None:
-    actors = cast(Node(host="", after=snapshot))
-    waits = {actor: blocking_wait(actor) for actor in actors}
-    _add_gpus(sampler, snapshot, actors)
+    processes = identify_processes(Node(host="", after=snapshot))
+    for each in processes:
+        find_waits(each)
+    _add_gpus(sampler, snapshot, processes)
     for path in sorted(
-        {w.target for w in waits.values() if w.kind in ("build-lock", "file-lock") and w.target}
+        {each.wait.target for each in processes if each.wait.kind in ON_LOCK_FILES} - {""}
     ):
         if lock := sampler.guarded(f"lock {path}", partial(inspect_lock, path)):
             snapshot.locks.append(lock)
-    for address in sorted({actor.rendezvous for actor, wait in waits.items() if wait.kind == "init"}):
+    for address in sorted({each.rendezvous for each in processes if each.wait.is_joining}):
         if place := sampler.guarded("rendezvous", partial(inspect_rendezvous, address, snapshot.processes)):
             snapshot.rendezvous.append(place)
-    snapshot.far_ends = sampler.guarded("pipes", lambda: _far_ends(waits)) or {}
+    snapshot.far_ends = sampler.guarded("pipes", lambda: _far_ends(processes)) or {}
     named = [pid for lock in snapshot.locks for pid in lock.opened_by + lock.builders]
     named += [pid for pids in snapshot.far_ends.values() for pid in pids]
     known = {process.pid for process in snapshot.processes} | {os.getpid()}
@@ -40,26 +41,27 @@ def follow_up(sampler: Sampler, snapshot: Snapshot) -> None:
         snapshot.processes.append(process)
 
 
-def _add_gpus(sampler: Sampler, snapshot: Snapshot, actors: list[Actor]) -> None:
+def _add_gpus(sampler: Sampler, snapshot: Snapshot, processes: list[JobProcess]) -> None:
     """A job that uses no GPU never pays for a call to the driver."""
-    workers = [a for a in actors if a.process.has_torch and a.role not in ("worker", "launcher")]
-    for actor in workers:
-        if found := sampler.guarded("loaded libraries", partial(loaded, actor.pid)):
-            actor.process.has_cuda, actor.process.nccl = found
-        actor.process.has_cuda |= actor.agent is not None and "cuda" in actor.agent.uses
-    if any(actor.process.has_cuda or actor.uses_nccl or in_copy(actor.main) for actor in actors):
+    workers = [a for a in processes if a.now.has_torch and a.role not in ("worker", "launcher")]
+    for process in workers:
+        if found := sampler.guarded("loaded libraries", partial(loaded, process.pid)):
+            process.now.has_cuda, process.now.nccl = found
+        process.now.has_cuda |= process.agent is not None and "cuda" in process.agent.uses
+    if any(process.uses_gpu for process in processes):
         nvml = sample_nvml()
         snapshot.gpus = nvml.gpus
         if nvml.problem:
             sampler.note("nvml", OSError(f"{nvml.problem}; without it, a busy GPU looks like a stuck one"))
 
 
-def _far_ends(waits: dict[Actor, Wait]) -> dict[str, list[int]]:
+def _far_ends(processes: list[JobProcess]) -> dict[str, list[int]]:
     pipes = {
-        wait.target
-        for actor, wait in waits.items()
-        if wait.kind in ("io", "input") and actor.process.is_python and (call := wait.thread.syscall)
-        if call.target_kind == "fifo" and call.name != "open" and wait.target
+        each.wait.target
+        for each in processes
+        if each.wait.kind in (WaitKind.IO, WaitKind.INPUT) and each.now.is_python
+        if (call := each.wait.thread.syscall)
+        if call.target_kind == "fifo" and call.name != "open" and each.wait.target
     }
     # Our own parents hold the job's pipes too, and whatever else they do is not for the job.
     return {

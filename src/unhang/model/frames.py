@@ -3,18 +3,27 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import TypeVar
 
-from unhang.model.causes.frameworks import STEP_FRAMES
 from unhang.model.live import Frame
 from unhang.model.report import Location
 
+Stack = Sequence[Frame | Location]  # Innermost first.
+Place = TypeVar("Place", bound=Frame | Location)
+
 _LIBRARY = re.compile(
-    r"/(site|dist)-packages/(?!unhang/injob/demos/)"
+    r"(site|dist)-packages/(?!unhang/injob/demos/)"
     r"|/lib(64)?/(python|pypy)\d[\d.]*t?/(?!site-packages/)"
     r"|^[a-z]:/(.*/)?Lib/(?!site-packages/)"
     r"|^<(frozen|built-?in|__array|decorator|eval_with|string>)"
     r"|/bin/[\w-]+$|/Scripts/[\w-]+\.exe/__main__\.py$"  # An installed command.
     r"|/unhang_agent/"
+    # As py-spy shortens them.
+    r"|^(multiprocessing|concurrent|asyncio|logging|tqdm|rich|http|urllib3|requests|filelock|transformers"
+    r"|accelerate|deepspeed|(pytorch_)?lightning|PIL|torch|torchvision|numpy)/"
+    r"|^(threading|runpy|queue|selectors|socket|ssl|subprocess|warnings|contextlib|pdb|bdb|cmd)\.py$"
+    r"|/python3[.\d]{0,4}/(?!site-packages/)|/(mini|ana)conda\d?/(envs/[^/]+/)?lib/(?!python)"
+    r"|\.(c|cc|cpp|h|so[.\d]*)$|^(\?\?)?$"  # Native code.
     # From a source checkout.
     r"|/(accelerate|torchmetrics|transformers)/src/(accelerate|torchmetrics|transformers)/"
     r"|/src/lightning/(fabric|pytorch)/"
@@ -29,13 +38,8 @@ def is_user(file: str) -> bool:
     return not _LIBRARY.search(file.replace("\\", "/"))
 
 
-def in_framework_step(frames: Sequence[Frame]) -> bool:
-    """Whether a framework's training loop is in the middle of a step, and so has not run out of batches."""
-    return any(
-        frame.function in functions and frame.file.replace("\\", "/").endswith(file)
-        for frame in frames
-        for file, functions in STEP_FRAMES.items()
-    )
+def posix_path(frame: Frame | Location) -> str:
+    return frame.file.replace("\\", "/")
 
 
 def is_plumbing(file: str) -> bool:
@@ -43,18 +47,18 @@ def is_plumbing(file: str) -> bool:
     return bool(_PLUMBING.search(file.replace("\\", "/")))
 
 
-def own_frame(frames: Sequence[Frame]) -> Frame | None:
-    """The innermost frame in the user's code; failing that, in a framework; failing that, any."""
-    for frame in frames:
-        if is_user(frame.file):
-            return frame
-    script = (
-        f for f in frames if f.file == "<string>" and not any("spawn_main" in g.function for g in frames)
-    )
-    framework = (f for f in frames if not is_plumbing(f.file))
-    return next(script, None) or next(framework, frames[0] if frames else None)
+def user_frame(stack: Sequence[Place]) -> Place | None:
+    """The innermost frame in the user's own code."""
+    return next((frame for frame in stack if is_user(frame.file)), None)
 
 
-def locate(frames: Sequence[Frame]) -> Location | None:
-    frame = own_frame(frames)
+def own_frame(stack: Sequence[Place]) -> Place | None:
+    """The user's frame; failing that, one in a framework; failing that, any."""
+    script = (f for f in stack if f.file == "<string>" and not any("spawn_main" in g.function for g in stack))
+    framework = (f for f in stack if not is_plumbing(f.file) and f.file.endswith(".py"))
+    return user_frame(stack) or next(script, None) or next(framework, stack[0] if stack else None)
+
+
+def locate(stack: Stack) -> Location | None:
+    frame = own_frame(stack)
     return Location(frame.file, frame.line, frame.function) if frame else None

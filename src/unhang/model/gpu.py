@@ -16,6 +16,10 @@ class Nccl(Struct, kw_only=True, omit_defaults=True):
     path: str = ""  # Empty where only a package's metadata was found.
     found_by: str = ""  # "LD_PRELOAD", "LD_LIBRARY_PATH", "torch", "system", "package", "pin" or "loaded".
 
+    @property
+    def build(self) -> str:
+        return f"{self.version}+cuda{self.cuda}" if self.cuda else self.version
+
 
 class GpuProcess(Struct, kw_only=True, omit_defaults=True):
     pid: int  # As the driver numbers it: in a container, usually the host's pid.

@@ -58,6 +58,10 @@ class Error(Record):
     at: float = 0.0  # The node's wall clock.
     thread: str = ""  # Set where it ended only that thread.
 
+    @property
+    def text(self) -> str:
+        return f"{self.type}: {self.message}"
+
 
 class Group(Record):
     name: str

@@ -2,9 +2,20 @@
 
 from dataclasses import dataclass
 
-from unhang.facts.live.graph import Graph
+from unhang.facts.job.gpus import GpuState, gpu_state
+from unhang.facts.job.model import Job
+from unhang.facts.job.waits import WaitKind
+from unhang.facts.merge import build_job
+from unhang.model.bundle import Bundle
+from unhang.model.frames import locate
 from unhang.model.live import Watch
-from unhang.rules.live.assess import assess
+from unhang.rules.collectives import has_finished
+from unhang.rules.registry import from_the_job
+from unhang.rules.stillness import standing, why_calm
+
+# After this, ranks that all wait are asked for their calls even if a GPU seems to compute: the calls may
+# disagree, and its reading may mislead. It is longer than all but a few kernels.
+STALL_HAS_LASTED_S = 30
 
 
 @dataclass(frozen=True)
@@ -18,13 +29,40 @@ class Glance:
 
 
 def glance(watch: Watch) -> Glance:
-    graph = Graph(watch)
-    seen = assess(graph)
+    job = build_job(Bundle(command="run", watch=watch))
+    calm, live = bool(why_calm(job)), job.live
+    found = [] if calm else [each for each in standing(job, from_the_job(job)) if each.cause != "slow-rank"]
+    quiet = not calm and (not live.working or bool(found))
     return Glance(
-        moving=graph.is_moving,
-        lively=not seen.is_quiet and bool(seen.calm or seen.working),
-        quiet=seen.is_quiet,
-        certain=any(s.proven for s in seen.suspects if s.regardless or not seen.working),
-        wants_deep=seen.is_quiet and any(graph.deadlocked(world) for world in graph.worlds),
-        places=seen.places,
+        moving=live.is_moving,
+        lively=not quiet,
+        quiet=quiet,
+        certain=any(each.certain for each in found),
+        wants_deep=not calm and (any(each.certain for each in found) or _wants_deep(job, watch)),
+        places=frozenset((p.node.host, p.pid, locate(p.wait.thread.frames)) for p in live.roots if not calm),
     )
+
+
+def _wants_deep(job: Job, watch: Watch) -> bool:
+    """Reading the calls asks CUDA, which is left alone for as long as the job may be healthy."""
+    live = job.live
+    if not live.working and any(p.wait.kind is WaitKind.GPU and p.wait.spins for p in live.involved):
+        return True
+    for world in job.worlds:
+        awaited = [world.ranks[number] for number in world.waits.awaited]
+        # A rank that is busy or asleep elsewhere may yet come.
+        if not world.waiting or any(r.process and r.is_elsewhere and not has_finished(r) for r in awaited):
+            continue
+        processes = [rank.process for rank in world.waiting if rank.process]
+        if any(each.wait.is_joining for each in processes) or (world.unseen and watch.still_s < watch.stall_after_s):
+            continue
+        on_nccl = [each for each in processes if each.uses_nccl]
+        if world.unseen or not on_nccl:
+            if not world.unseen:
+                return True
+            continue
+        unread = any(gpu_state(each) is GpuState.UNKNOWN for each in on_nccl)
+        patience_s = STALL_HAS_LASTED_S if live.working else min(watch.stall_after_s, STALL_HAS_LASTED_S) * unread
+        if watch.still_s >= patience_s:
+            return True
+    return False

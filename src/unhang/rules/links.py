@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from unhang.facts.cluster import name_hosts
+from unhang.facts.job.cluster import name_hosts
 from unhang.model.bundle import Bundle
 from unhang.model.cluster import LinkTest
 from unhang.model.report import Evidence, Finding, Fix, Table, Unavailable

@@ -1,143 +1,240 @@
-"""From a bundle to a report: asks each kind of evidence for its opinion, and weighs them."""
+"""From a bundle to a report. Only here is a confidence, a status or the order of findings set."""
 
-from importlib import import_module
+from dataclasses import dataclass, field
 
+from unhang.facts.job.model import Job
+from unhang.facts.job.ranks import Source
+from unhang.facts.merge import build_job
 from unhang.model.bundle import Bundle
 from unhang.model.causes import CAUSES
-from unhang.model.causes.cause import BETWEEN
-from unhang.model.report import CONFIDENCE_ORDER, Finding, Fix, Report, Status
-from unhang.rules.opinion import Opinion, broken
+from unhang.model.live import Watch
+from unhang.model.report import Confidence, Finding, Fix, Report, Status
+from unhang.rules import endings, registry, stillness, summary, weigh
+from unhang.rules.crashes import signal_name
+from unhang.rules.faults import broken, has_broken
+from unhang.rules.frameworks import tailor
+from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.rules.review import Review, reviews
+from unhang.rules.rows import gpu_tables, rows
+from unhang.rules.words import sentence
 
-# A bundle's field, and the package whose judge(bundle) reads it. Imported late, to keep start-up short.
-SUBJECTS = {"watch": "live", "texts": "logs", "dumps": "recorder", "links": "links", "machines": "machine"}
-# These say which rank, not why, so any more specific cause goes first.
-VAGUE = ("rank-stalled", "rank-crashed")
+MOST_ANSWERS = 12
+MOST_CANDIDATES, MOST_RUNNERS_UP = 5, 2
 STATUS_ORDER: tuple[Status, ...] = ("hung", "failed", "inconclusive", "busy", "ok")
 
 
+@dataclass
+class Decision:
+    status: Status
+    summary: str = ""  # Used where there is no answer.
+    answers: list[Hypothesis] = field(default_factory=list)  # At least likely, the best first.
+    rest: list[Hypothesis] = field(default_factory=list)
+
+    @property
+    def is_troubled(self) -> bool:
+        return self.status not in ("ok", "busy")
+
+
 def judge(bundle: Bundle) -> Report:
-    unavailable = list(bundle.unavailable)
-    opinions: dict[str, Opinion] = {}
-    for field, subject in SUBJECTS.items():
-        if not getattr(bundle, field) or (subject == "logs" and _output_is_beside_the_point(opinions)):
-            continue
-        try:
-            opinions[subject] = import_module(f"unhang.rules.{subject}").judge(bundle)
-        except Exception as error:
-            unavailable.append(broken(subject, error))
-            opinions[subject] = Opinion(status="inconclusive", summary="A fault in unhang hid the verdict.")
-        if subject == "live" and opinions["live"].status not in ("ok", "busy"):
-            try:
-                import_module("unhang.rules.cluster").refine(bundle, opinions["live"])
-            except Exception as error:
-                unavailable.append(broken("cluster", error))
-    status, findings = _weigh(opinions)
-    if "live" in opinions and "logs" in opinions and findings and findings[0].confident:
-        opinions["logs"].notes = []  # Which warnings are harmless no longer matters.
+    report = Report(status="inconclusive", withdrawn=bundle.withdrawn, job=bundle.job, repairs=bundle.repairs)
+    report.unavailable = list(bundle.unavailable)
+    has_job = bool(bundle.watch or bundle.texts or bundle.dumps)
     try:
-        _give_fixes(findings, bundle)
+        if has_job:
+            _judge_job(build_job(bundle), report)
     except Exception as error:
-        unavailable.append(broken("frameworks", error))
-    sure = next((finding for finding in findings if finding.confident), None)
-    voices = list(opinions.values())
-    notes = list(dict.fromkeys(note for opinion in voices for note in opinion.notes))
-    if bundle.advice and findings:
-        findings[0].fixes = bundle.advice.fixes
-        notes += bundle.advice.notes
-    lead = next((opinion for opinion in voices if opinion.status == status), Opinion(status=status))
-    return Report(
-        status=status,
-        findings=findings,
-        withdrawn=bundle.withdrawn,
-        job=bundle.job,
-        processes=next((opinion.processes for opinion in voices if opinion.processes), []),
-        unavailable=list(dict.fromkeys(unavailable + [u for opinion in voices for u in opinion.unavailable])),
-        repairs=bundle.repairs,
-        summary=sure.summary if sure and status in ("hung", "failed") else lead.summary,
-        notes=notes,
-        stalled_s=lead.stalled_s,
-        certain=status == "hung" and findings[0].confidence == "proven",
-        hold=next((opinion.hold for opinion in voices if opinion.hold), None),
-        environment={k: v for opinion in voices for k, v in opinion.environment.items()},
-        tables=[table for opinion in voices for table in opinion.tables],
+        report.summary = "A fault in unhang hid the verdict."
+        report.unavailable.append(broken("verdict", error))
+    for index, review in enumerate(reviews(bundle)):
+        _add_review(report, review, leads=not has_job and not index, watched=bundle.watch is not None)
+    for finding in report.findings:
+        finding.fixes = finding.fixes or [Fix(text) for text in CAUSES[finding.cause].fixes]
+        try:
+            tailor(finding, bundle)
+        except Exception as error:
+            report.unavailable.append(broken("frameworks", error))
+    if bundle.advice and report.findings:
+        report.findings[0].fixes = bundle.advice.fixes
+        report.notes += bundle.advice.notes
+    report.notes, report.unavailable = list(dict.fromkeys(report.notes)), list(dict.fromkeys(report.unavailable))
+    return report
+
+
+def _judge_job(job: Job, report: Report) -> None:
+    found = weigh.without_overruled(registry.from_the_job(job))
+    seen = sorted((each for each in found if each.source is not Source.LOG), key=weigh.order)
+    if job.watch is None:
+        decision = _decide_records(job, seen)
+    else:
+        decision = _decide_ended(job, seen) if job.ended else _decide_running(job, job.watch, seen)
+    # Healthy jobs print errors too, so what a watched job prints never raises an alarm by itself.
+    if (job.watch is None or decision.is_troubled) and job.logs:
+        _add_text(job, decision, [each for each in found if each.source is Source.LOG], report)
+    top = decision.answers[0] if decision.answers else None
+    report.status, report.findings = decision.status, _findings(job, decision)
+    report.summary = report.findings[0].summary if top else decision.summary
+    report.certain = decision.status == "hung" and top is not None and top.certain
+    report.processes = rows(job, top)
+    report.notes[:0] = summary.notes(job, top is not None, decision.is_troubled)
+    report.environment |= job.versions
+    report.unavailable += job.blind_spots
+    if job.watch and job.running:
+        counts_from_quiet = top is not None and not top.certain and not job.live.working
+        report.stalled_s = min(job.watch.still_s, job.watch.quiet_s) if counts_from_quiet else job.watch.still_s
+        report.hold = stillness.reason_to_hold(job, seen)
+        report.tables = gpu_tables(job, top) if decision.is_troubled else []
+    _name_hosts(report)
+
+
+def _decide_running(job: Job, watch: Watch, seen: list[Hypothesis]) -> Decision:
+    standing = stillness.standing(job, seen)
+    ripe = [each for each in standing if stillness.is_ripe(watch, each)]
+    if not stillness.has_begun_work(job):  # It may be an idle server, so only unmistakable hangs count.
+        standing = ripe = list(filter(stillness.is_unmistakable, ripe))
+    if stillness.only_a_person_is_awaited(job, standing):
+        return Decision("busy", "The job waits at a prompt.")
+    if answers := [each for each in ripe if each.decides][:MOST_ANSWERS]:
+        return Decision("hung", "", answers, [each for each in standing if each not in answers])
+    if calm := stillness.why_calm(job):
+        return Decision("ok", calm)
+    if job.live.working and not ripe:
+        return Decision("busy", summary.busy_line(job, watch))
+    blind = watch.attached and not any(each.main.frames for each in job.live.processes)
+    unexplained = job.live.has_waiters or has_broken(job.blind_spots) or blind
+    long_enough = watch.attached or watch.quiet_s >= watch.stall_after_s
+    if ripe or (long_enough and (unexplained or (watch.attached and standing))):
+        return Decision("inconclusive", summary.doubt(job, watch, standing), [], standing)
+    return Decision("ok", "The job is idle, and not yet for long." if standing else "The job is idle.")
+
+
+def _decide_ended(job: Job, seen: list[Hypothesis]) -> Decision:
+    if endings.was_ended_on_purpose(job):
+        return Decision("ok", f"The job was ended by {signal_name(endings.ending_signal(job) or 0)}.")
+    standing = stillness.standing(job, seen)
+    if top := next((each for each in standing if each.decides), None):
+        if job.timed_out:  # The snapshots are of some moment before the end.
+            top.strength = top.strength if top.certain else max(top.strength, Strength.STATED)
+            top.because("process", endings.how_they_gave_up(job))
+        return Decision("failed", "", [top], [each for each in standing if not each.decides])
+    if not endings.exit_code(job) and not endings.complaints(job):
+        return Decision("ok", "The job finished.")
+    return Decision("inconclusive", f"The job exited with status {endings.exit_code(job)}.", [], standing)
+
+
+def _decide_records(job: Job, seen: list[Hypothesis]) -> Decision:
+    answers, rest = [each for each in seen if each.decides], [each for each in seen if not each.decides]
+    dumped = next((world for world in job.worlds if world.source is Source.DUMP), None)
+    if answers or dumped is None:
+        return Decision("hung" if answers else "ok", "", answers, rest)
+    finished, sentence = summary.of_dumps(job, dumped, bool(rest))
+    return Decision("ok" if finished else "inconclusive", sentence, [], rest)
+
+
+def _add_text(job: Job, decision: Decision, printed: list[Hypothesis], report: Report) -> None:
+    from unhang.rules import log_hints
+
+    assert job.logs
+    printed = registry.from_the_logs(job) + printed
+    if job.watch or any(world.source is Source.DUMP for world in job.worlds):  # A guess is then only noise.
+        printed = [each for each in printed if each.strength != Strength.GUESS]
+    elif any(each.strength == Strength.HINT for each in printed):
+        printed = [each for each in printed if each.evidence]
+    best = weigh.best_in_text(printed)
+    if job.watch:
+        decision.answers = weigh.beside_the_watch(decision.answers, best, job.ended)
+    elif best:
+        decision.answers = sorted([*decision.answers, best], key=weigh.order)
+    decision.rest += [each for each in printed if each not in decision.answers]
+    telling = [each for each in printed if each.strength < Strength.GUESS]
+    if decision.answers and not job.running:
+        decision.status = "hung" if decision.answers[0].hung and not job.watch else "failed"
+    elif job.watch or decision.status == "inconclusive":
+        pass
+    elif telling:
+        leading = weigh.candidates(printed)[0][0]
+        best = min(telling, key=lambda each: (leading not in each.causes.split(), each.strength))
+        decision.status, decision.summary = "inconclusive", f"{sentence(best.summary)}."
+    elif log_hints.ran_to_its_end(job.logs) and not has_broken(job.blind_spots):
+        decision.summary = "The job ran to its end, and nothing in the text shows a fault."
+    else:
+        more = next((each.summary for each in reversed(printed) if each.hung and not each.ranks), "No more is known")
+        decision.status, decision.summary = "inconclusive", f"Nothing in the text shows a fault. {more}."
+    report.environment = job.logs.setup.summary()
+    if not (job.watch and decision.answers):  # Then which warnings are harmless no longer matters.
+        report.notes += log_hints.notes(job.logs)
+
+
+def _findings(job: Job, decision: Decision) -> list[Finding]:
+    answers, rest = decision.answers, decision.rest
+    found = [_finding(each.cause, each, _confidence(each)) for each in answers]
+    most = MOST_RUNNERS_UP if answers and CAUSES[answers[0].cause].says_why else MOST_CANDIDATES
+    candidates = weigh.candidates(weigh.runners_up(rest, answers[0], job.watch is not None) if answers else rest)
+    candidates = [(cause, each) for cause, each in candidates if cause not in (a.cause for a in answers)][:most]
+    if not decision.is_troubled:  # A job that ran to its end may yet have failed to exit.
+        candidates = [(cause, each) for cause, each in candidates if cause == "exit-hang"]
+    found += [_finding(cause, each, "possible") for cause, each in candidates]
+    first = answers[0] if answers else candidates[0][1] if candidates else None
+    if first and first.source is Source.LOG and (not answers or first.cause == "rank-stalled"):
+        only_guesses = not answers and all(each.strength == Strength.GUESS for each in rest)
+        own = found[0].fixes or [Fix(text) for text in CAUSES[found[0].cause].fixes]
+        found[0].fixes = [CAUSES[found[0].cause].next_check.as_fix(), *([] if only_guesses else own)]
+    return _merged(found)
+
+
+def _confidence(each: Hypothesis) -> Confidence:
+    return "proven" if each.strength is Strength.PROVEN else "likely" if each.decides else "possible"
+
+
+def _finding(cause: str, each: Hypothesis, confidence: Confidence) -> Finding:
+    is_own = cause == each.cause
+    # A hypothesis that fits many causes describes a symptom, which the report's own summary gives.
+    describes = is_own and (confidence != "possible" or cause == each.causes)
+    text = each.summary if describes else CAUSES[cause].title
+    names_a_host = text.startswith(tuple(each.details.get("hosts", "?").split(",")))  # It keeps its case.
+    text = text if names_a_host else sentence(text)
+    return Finding(
+        cause=cause,
+        confidence=confidence,
+        ranks=each.blamed_ranks() if is_own else [],
+        location=each.location,
+        summary=text if each.source is Source.LIVE else f"{text.rstrip('.')}.",
+        evidence=list(each.evidence),
+        fixes=list(each.fixes) if is_own else [],
+        details=dict(each.details) if is_own else {},
     )
 
 
-def _output_is_beside_the_point(opinions: dict[str, Opinion]) -> bool:
-    """Healthy jobs print errors too, so what a job prints never raises an alarm by itself."""
-    return "live" in opinions and opinions["live"].status in ("ok", "busy")
+def _add_review(report: Report, review: Review, leads: bool, watched: bool) -> None:
+    """Beside a watched job, a machine's faults are only risks, and get room only where the job is in trouble."""
+    report.environment |= review.environment
+    ordered = sorted(review.hypotheses, key=lambda each: each.strength)
+    for each in ordered:
+        each.source = Source.MACHINE
+    if watched:
+        risks = [each for each in ordered if each.decides and report.status not in ("ok", "busy")]
+        report.findings = _merged(report.findings + [_finding(e.cause, e, "possible") for e in risks])
+        return
+    found = [_finding(each.cause, each, _confidence(each)) for each in ordered]
+    failed = any(finding.confident for finding in found)
+    status: Status = "failed" if failed else "inconclusive" if review.is_incomplete else "ok"
+    if leads or STATUS_ORDER.index(status) < STATUS_ORDER.index(report.status):
+        report.status, report.summary = status, found[0].summary if failed else review.summary
+    report.findings = _merged(sorted(report.findings + found, key=lambda finding: not finding.confident))
+    report.notes += review.notes
+    report.tables += review.tables
+    report.unavailable += review.unavailable
 
 
-def _weigh(opinions: dict[str, Opinion]) -> tuple[Status, list[Finding]]:
-    live = opinions.get("live")
-    findings = [finding for opinion in opinions.values() for finding in opinion.findings]
-    if live is None:
-        said = {opinion.status for opinion in opinions.values()}
-        status: Status = next((status for status in STATUS_ORDER if status in said), "inconclusive")
-        findings = _merge(sorted(findings, key=lambda f: (not f.confident, f.confident and f.cause in VAGUE)))
-    else:
-        status = live.status
-        findings = _merge(_beside_live(opinions))
-        ended_badly = status == "inconclusive" and live.stalled_s is None
-        if ended_badly and any(finding.confident for finding in findings):
-            status = "failed"
-    if status in ("hung", "failed") and not any(finding.confident for finding in findings):
-        status = "inconclusive"
-    return status, findings
-
-
-def _beside_live(opinions: dict[str, Opinion]) -> list[Finding]:
-    """What was seen happening outranks what was printed, and the machine's faults are only risks."""
-    live = opinions["live"]
-    findings = list(live.findings)
-    top = findings[0] if findings and findings[0].confident else None
-    printed = opinions["logs"].findings if "logs" in opinions else []
-    specific = next((f for f in printed if f.confident and f.cause != "rank-stalled"), None)
-    if specific and _overrules(specific, top, ended=live.stalled_s is None):
-        if top:  # The same event, now with its reason.
-            findings.remove(top)
-            specific.evidence += top.evidence
-        # The rank that dies of a mismatch is only the one that noticed it.
-        if top and CAUSES[specific.cause].group != BETWEEN:
-            specific.ranks, specific.location = top.ranks, top.location or specific.location
-        findings.insert(0, specific)
-    # A log's guesses add nothing to what was seen, but an error that it shows may.
-    hints = [
-        f for f in printed if f not in findings and (top is None or (top.cause in VAGUE and f.confident))
-    ]
-    findings += [_as_possible(f) for f in hints if top is None or f.cause not in VAGUE]
-    if "machine" in opinions and live.status not in ("ok", "busy"):
-        findings += [_as_possible(f) for f in opinions["machine"].findings if f.confident]
-    return findings
-
-
-def _overrules(printed: Finding, seen: Finding | None, ended: bool) -> bool:
-    if ended and seen and printed.cause == "host-out-of-memory" and "error" not in seen.details:
-        return False  # A log guesses that from a SIGKILL. The watcher has asked the kernel.
-    if ended:
-        return seen is None or (seen.cause in VAGUE and printed.cause not in VAGUE)
-    # A hung job's output may hold old errors that it survived. But a worker that cannot hand over a
-    # batch only prints why, and its rank then waits for ever.
-    lost_a_batch = printed.cause in ("shm-too-small", "resource-limit")
-    return lost_a_batch and seen is not None and seen.cause == "dataloader-stuck" and "idle" in seen.details
-
-
-def _as_possible(finding: Finding) -> Finding:
-    finding.confidence = "possible"
-    return finding
-
-
-def _merge(findings: list[Finding]) -> list[Finding]:
+def _merged(findings: list[Finding]) -> list[Finding]:
     """One finding for each cause and set of ranks, with the evidence of all."""
     merged: list[Finding] = []
     for finding in findings:
         twin = next((kept for kept in merged if _same(kept, finding)), None)
         if twin is None:
             merged.append(finding)
-            continue
-        twin.evidence += [item for item in finding.evidence if item not in twin.evidence]
-        twin.location = twin.location or (finding.location if finding.ranks == twin.ranks else None)
-        twin.confidence = min(twin.confidence, finding.confidence, key=CONFIDENCE_ORDER.__getitem__)
+        else:
+            twin.evidence += [item for item in finding.evidence if item not in twin.evidence]
+            twin.location = twin.location or (finding.location if finding.ranks == twin.ranks else None)
     return merged
 
 
@@ -146,9 +243,8 @@ def _same(kept: Finding, other: Finding) -> bool:
     return kept.cause == other.cause and agree and (not other.details or other.details == kept.details)
 
 
-def _give_fixes(findings: list[Finding], bundle: Bundle) -> None:
-    for finding in findings:
-        if not finding.fixes and finding.cause in CAUSES:
-            finding.fixes = [Fix(text) for text in CAUSES[finding.cause].fixes]
-    for finding in findings:
-        import_module("unhang.rules.frameworks").tailor(finding, bundle)
+def _name_hosts(report: Report) -> None:
+    hosts = {row.rank: row.host for row in report.processes if row.host}
+    for finding in report.findings if len(set(hosts.values())) > 1 else []:
+        if named := sorted({hosts[rank] for rank in finding.ranks if rank in hosts}):
+            finding.details.setdefault("hosts", ",".join(named))

@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from unhang.collect.redact import printable, redact_argv
-from unhang.facts.logs.messages import SIGNATURES
-from unhang.facts.logs.patterns import Haystack
+from unhang.facts.sources.logs.messages import SIGNATURES
+from unhang.facts.sources.logs.patterns import Haystack
 from unhang.model.bundle import Bundle
 from unhang.model.frames import is_user
 from unhang.model.report import Finding, Fix, Report

@@ -16,7 +16,7 @@ from unhang.cluster.join import different_jobs
 from unhang.cluster.member import describe, learn
 from unhang.cluster.papers import DEEP, LAST, Answer, State, Verdict, home_key, is_part, is_whole
 from unhang.diagnose.clocks import Clocks
-from unhang.facts.slim import slim
+from unhang.facts.trim import trim_for_sending
 from unhang.model.bundle import Bundle
 from unhang.model.cluster import Member
 from unhang.model.report import Report, Unavailable
@@ -166,7 +166,7 @@ class Team:
         ranks = member.world_size or (member.step.tasks if member.step else 0)
         bundle = Bundle(
             command="run",
-            watch=deepcopy(replace(attempt.evidence, nodes=[slim(attempt.watcher.node, ranks)])),
+            watch=deepcopy(replace(attempt.evidence, nodes=[trim_for_sending(attempt.watcher.node, ranks)])),
             members=[member],
             unavailable=attempt.bundle.unavailable,
         )

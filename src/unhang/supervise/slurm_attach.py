@@ -12,9 +12,9 @@ from unhang.collect.jobs import find_roots
 from unhang.collect.system import system
 from unhang.diagnose.attach import DEFAULT_WATCH_S, observe
 from unhang.diagnose.store import conclude
-from unhang.facts.cluster import name_hosts
-from unhang.facts.live.actors import cast
-from unhang.facts.slim import slim
+from unhang.facts.job.cluster import name_hosts
+from unhang.facts.job.processes import identify_processes
+from unhang.facts.trim import trim_for_sending
 from unhang.model.bundle import Bundle
 from unhang.model.cluster import Member
 from unhang.model.errors import InputError
@@ -63,8 +63,8 @@ def this_node(watch_s: float | None) -> str:
             bundle = observe(roots, watch_s)
             assert bundle.watch is not None
             node = bundle.watch.nodes[0]
-            ranks = max((actor.world_size or 0 for actor in cast(node)), default=0)
-            bundle.watch.nodes = [slim(node, ranks)]
+            ranks = max((actor.world_size or 0 for actor in identify_processes(node)), default=0)
+            bundle.watch.nodes = [trim_for_sending(node, ranks)]
             bundle.members = [describe(host, roots[0], bundle.argv, {})]
     except InputError as error:
         bundle.unavailable = [Unavailable(host, str(error))]

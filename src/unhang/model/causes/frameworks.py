@@ -3,18 +3,6 @@
 from msgspec import Struct
 
 OUT_OF_STEP = ("collective-mismatch", "uneven-inputs")
-# The frames, by the end of their path, under which a framework runs one training step and its hooks.
-STEP_FRAMES = {
-    "loops/training_epoch_loop.py": ("advance",),
-    "transformers/trainer.py": ("training_step", "_maybe_log_save_evaluate"),
-    "transformers/trainer_callback.py": (
-        "on_step_begin",
-        "on_substep_end",
-        "on_pre_optimizer_step",
-        "on_optimizer_step",
-        "on_step_end",
-    ),
-}
 
 
 class Trap(Struct, frozen=True):

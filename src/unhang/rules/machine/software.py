@@ -2,7 +2,7 @@
 
 import re
 
-from unhang.facts.live.locks import is_ownerless
+from unhang.facts.job.locks import is_ownerless
 from unhang.facts.machine import cards
 from unhang.facts.machine.known import CUDA_FOR, LEAST_DRIVER
 from unhang.facts.machine.view import View, numbers

@@ -1,0 +1,1 @@
+"""One model of a job, whatever the evidence: its ranks, their calls, and who waits for whom."""

@@ -1,1 +1,0 @@
-"""Views across the flight-recorder dumps of one job."""

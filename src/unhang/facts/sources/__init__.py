@@ -1,0 +1,1 @@
+"""Each kind of evidence, read into the ranks that it shows."""

@@ -1,0 +1,134 @@
+"""The ranks of a watched job: their processes, their recorded calls, and the calls that only stacks show."""
+
+from collections import defaultdict
+
+from unhang.facts.job.calls import STORE_WAIT, UNKNOWN, Call, ProcessGroups
+from unhang.facts.job.departures import Departure, departures
+from unhang.facts.job.model import Job
+from unhang.facts.job.process_graph import ProcessGraph
+from unhang.facts.job.processes import JobProcess, identify_processes, number
+from unhang.facts.job.ranks import Presence, Rank, Source
+from unhang.facts.job.waits import C10D, WaitKind
+from unhang.facts.job.world import World
+from unhang.facts.sources.live import activity, blind_spots
+from unhang.facts.sources.live.old_calls import dumps_of
+from unhang.facts.sources.live.threads import find_waits
+from unhang.facts.sources.recorded import add_calls
+from unhang.model.frames import is_user
+from unhang.model.live import Node, Watch
+from unhang.model.ranks import unpack
+
+
+def read(job: Job, watch: Watch, groups: ProcessGroups) -> None:
+    job.departures = [each for node in watch.nodes for each in departures(node)]
+    job.timed_out = job.ended and _first_failure_is_a_timeout(job)
+    # The snapshots of a job that has ended matter only if what they show lasted until its end.
+    processes = read_processes(watch.nodes) if job.running or job.timed_out else []
+    job.live = ProcessGraph(processes)
+    ranked = [process for process in processes if process.rank is not None]
+    if ranked:
+        job.worlds = _worlds(ranked, [] if job.ended else job.departures, groups)
+    elif job.timed_out and any(each.agent.dumps or each.agent.collectives for each in job.departures):
+        job.worlds = [_last_words(job.departures, groups)]
+    job.versions = blind_spots.versions(job)
+    job.blind_spots = blind_spots.find(job, watch) if job.running else []
+
+
+def read_processes(nodes: list[Node]) -> list[JobProcess]:
+    """Each with what it waits for, and what it is busy with."""
+    processes = [process for node in nodes for process in identify_processes(node)]
+    for process in processes:
+        find_waits(process)
+    activity.measure(processes)
+    return processes
+
+
+def _first_failure_is_a_timeout(job: Job) -> bool:
+    aborted = [each for each in job.departures if each.was_aborted and not each.gave_up]
+    if aborted and job.logs and job.logs.first_timeouts:  # The watchdog has said that it was its doing.
+        for each in aborted:
+            each.gave_up = True
+    failed = [each for each in job.departures if each.gave_up or each.agent.error or each.abrupt]
+    first = min(failed, key=lambda each: (each.rank is None and not each.agent.error, each.failed_at), default=None)
+    return first is not None and first.gave_up and first.rank is not None
+
+
+def _worlds(ranked: list[JobProcess], gone: list[Departure], groups: ProcessGroups) -> list[World]:
+    several = len({process.rank for process in ranked}) < len(ranked)
+    worlds: dict[str, World] = defaultdict(lambda: World(Source.LIVE, watched=True))
+    for process in ranked:
+        world, own = worlds[process.rendezvous if several else ""], process.rank or 0
+        world.size = max(world.size, process.world_size or 0, own + 1)
+        if own in world.ranks:
+            world.twins.append(process)
+        else:
+            world.ranks[own] = Rank(own, Source.LIVE, wait=process.wait, process=process)
+    for each in gone:
+        found = worlds.get(each.agent.rendezvous if several else "")
+        if found and each.rank is not None and each.rank not in found.ranks:
+            found.ranks[each.rank] = Rank(each.rank, Source.LIVE, Presence.EXITED, departure=each)
+    for world in worlds.values():
+        own_groups = ProcessGroups() if several else groups
+        for rank in world.ranks.values():
+            if rank.process:
+                _add_recorded(rank, own_groups, rank.process.node.after.wall if rank.process.node.after else 0)
+                _add_unrecorded(rank, rank.process, own_groups, world.size)
+    return list(worlds.values())
+
+
+def _last_words(gone: list[Departure], groups: ProcessGroups) -> World:
+    """Without snapshots, the recorders that the ranks saved as they failed are as good as dumps."""
+    world = World(Source.LIVE, size=max(each.agent.world_size or 0 for each in gone))
+    for each in gone:
+        if each.rank is not None and (each.agent.dumps or each.agent.collectives):
+            world.ranks[each.rank] = rank = Rank(each.rank, Source.LIVE, departure=each)
+            _add_recorded(rank, groups, each.agent.written)
+    return world
+
+
+def _add_recorded(rank: Rank, groups: ProcessGroups, now: float) -> None:
+    agent = rank.agent
+    if agent is None or not blind_spots.is_recorded(agent):
+        return
+    rank.recorded = True
+    for dump in agent.dumps or dumps_of(agent, now):
+        add_calls(rank, dump, dump.backend, groups, {group.name: unpack(group.members) for group in agent.groups})
+    if len(agent.dumps) > 1:
+        rank.calls.sort(key=lambda call: call.created)
+
+
+def _add_unrecorded(rank: Rank, process: JobProcess, groups: ProcessGroups, size: int) -> None:
+    """No recorder holds Gloo's sends and receives, the making of a group, or that of a communicator."""
+    wait, frames = process.wait, process.wait.thread.frames
+    unfinished = [call for call in rank.calls if not call.finished]
+    if not wait.on_peers or (wait.kind is WaitKind.BEHIND_CALLS and unfinished):
+        return
+    if unfinished and _is_made_here(unfinished[-1], process):
+        rank.inside = unfinished[-1]
+        return
+    given = {name: value for f in reversed(frames) if f.file.endswith(C10D) for name, value in f.locals.items()}
+    backend = "nccl" if process.uses_nccl else "gloo"
+    known = rank.agent.groups if rank.agent else []
+    # Only its members take part in a call, but every rank takes part in making a group.
+    own = next((g for g in known if g.name == given.get("group") and not wait.is_joining), None)
+    members = unpack(own.members if own else f"0-{size - 1}")
+    is_vague = wait.kind is WaitKind.BEHIND_CALLS and process.uses_nccl and wait.call != STORE_WAIT
+    op = UNKNOWN if is_vague else wait.op or wait.call
+    call = Call(rank.number, groups.get(backend, own.name if own else "0", members), None, op, stack=frames)
+    if wait.op:
+        call.tag = given.get("tag", "0") if backend == "gloo" else ""
+        peers = (f.locals.get("dst" if wait.op == "send" else "src") for f in frames if f.file.endswith(C10D))
+        call.peer = number(*peers)
+    elif own and backend == "gloo" and not rank.recorded and not wait.timed:
+        call.tag = str(own.issued)  # The count is all that tells one call from the next.
+    rank.calls.append(call)
+    rank.inside = call if wait.kind is WaitKind.IN_CALL else None
+
+
+def _is_made_here(call: Call, process: JobProcess) -> bool:
+    """Whether this is the call that the thread is inside. A call may wait a few lines below its record."""
+    frames = process.wait.thread.frames
+    if not call.stack:
+        return call.kind.replace("allreduce", "barrier") == process.wait.call or call.op.startswith(process.wait.call)
+    ours, theirs = ([(f.file, f.line) for f in stack if is_user(f.file)][:1] for stack in (frames, call.stack))
+    return ours == theirs and (call.p2p or not process.wait.op)

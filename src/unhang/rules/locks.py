@@ -1,0 +1,120 @@
+"""Ranks that wait for a lock file."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from unhang.facts.job.processes import JobProcess
+from unhang.facts.live.graph import Graph
+from unhang.facts.job.locks import is_ownerless
+from unhang.model.frames import locate
+from unhang.model.live import Lock
+from unhang.model.report import Fix
+from unhang.rules.live.found import Hypothesis, age, at, verb, who
+
+
+def locks(graph: Graph) -> Iterator[Hypothesis]:
+    waiting: dict[tuple[str, str], list[JobProcess]] = defaultdict(list)
+    for process in graph.involved:
+        wait = process.wait
+        if wait.kind in ("build-lock", "file-lock") and not process.now.outside:
+            waiting[process.node.host, wait.target].append(process)
+    for waiters in waiting.values():
+        lock, wait = graph.lock(waiters[0]), waiters[0].wait
+        holders = graph.awaited_processes(waiters[0])
+        if lock is None:
+            cause = "stale-build-lock" if wait.kind == "build-lock" else "file-lock-held"
+            summary = f"{verb(who(waiters), 'waits')} for a lock file whose owner could not be looked up"
+            yield Hypothesis(cause, summary, waiters, locate(wait.thread.frames), doubtful=True)
+            yield Hypothesis("rank-stalled", summary, waiters, locate(wait.thread.frames))
+        elif not lock.exists:
+            continue
+        elif wait.kind == "build-lock" and not lock.opened_by and not lock.open_anywhere:
+            yield _stale(graph, waiters, lock)
+        elif found := _held(graph, waiters, lock, [h for h in holders if h not in waiters] or holders):
+            yield found
+
+
+def _stale(graph: Graph, waiters: list[JobProcess], lock: Lock) -> Hypothesis:
+    # A build that ends closes the file a moment before it removes it, so one look is not enough.
+    earlier = graph.lock(waiters[0], earlier=True)
+    proven = (
+        is_ownerless(lock)
+        and earlier is not None
+        and is_ownerless(earlier)
+        and earlier.identity == lock.identity
+    )
+    found = Hypothesis(
+        "stale-build-lock",
+        f"{verb(who(waiters), 'waits')} for a build lock that nobody "
+        f"{'holds' if lock.local else 'on this host holds'}",
+        waiters,
+        locate(waiters[0].wait.thread.frames),
+        fixes=[Fix("Delete the lock and start the job again, or rerun with --fix.", ["rm", lock.path])],
+        details={"path": lock.path},
+        proven=proven,
+        regardless=proven,
+        firm=lock.local,
+        # A build on another node takes minutes, and looks just like this from here.
+        doubtful=not lock.local and lock.age_s < 1800,
+    )
+    if waiters[0].node.system == "win32":
+        found.fixes[0].argv = ["cmd", "/c", "del", lock.path]
+    compilers = "a compiler is still running there" if lock.builders else "no compiler is running"
+    found.because("lock", f"No process has {lock.path} open, and {compilers}. It is {age(lock.age_s)} old.")
+    if not lock.local:
+        found.because(
+            "lock",
+            f"It is on {lock.filesystem or 'an unknown filesystem'}, "
+            "where its owner could be on another host.",
+        )
+        found.fixes[0].text = "If no build is running on any host, delete the lock and start the job again."
+    return found
+
+
+def _held(graph: Graph, waiters: list[JobProcess], lock: Lock, holders: list[JobProcess]) -> Hypothesis | None:
+    wait = waiters[0].wait
+    found = Hypothesis("file-lock-held", "", waiters, locate(wait.thread.frames), details={"path": lock.path})
+    waits = verb(who(waiters), "waits")
+    if not holders:
+        own = any(waiter.pid in lock.locked_by for waiter in waiters)
+        found.summary = (
+            f"{waits} for a file lock that {'it holds itself' if own else 'no visible process holds'}"
+        )
+        # An owner on another host or in another container may be hard at work.
+        found.doubtful = not own and (not lock.local or lock.open_anywhere is not False)
+        if lock.open_anywhere is False:
+            found.fixes = [Fix("If its owner has gone, delete the lock file.", ["rm", lock.path])]
+        return found.because("lock", f"The lock is {lock.path}, {age(lock.age_s)} old.")
+    holder = next((h for h in holders if h.rank is not None), min(holders, key=lambda h: h.now.created))
+    found.because("lock", f"{holder.name} holds {lock.path}, and used no CPU, disk or network.")
+    found.details["holder"] = str(holder.pid)
+    if holder.rank is None:
+        found.summary = f"{waits} for a file lock that an idle process holds: {holder.name}"
+        found.because("process", f"Its command is: {' '.join(holder.now.argv)[:200]}")
+        pids = [str(each.pid) for each in holders if each.rank is None]
+        found.fixes = [Fix("If that process is left over or stuck, end it.", ["kill", *pids])]
+        found.firm = True
+        return found
+    holding = holder.wait
+    wanted = {waiter.rank for waiter in waiters}
+    in_cycle = any(wanted & ranks for ranks in graph.awaited_ranks(holder)) or holding.kind == "file-lock"
+    if not in_cycle:
+        return None  # Whatever holds the holder up is the cause.
+    found.blamed, found.location = [holder], locate(holding.thread.frames)
+    found.summary = (
+        f"{holder.name} holds a file lock while it waits for {who(waiters)}, and {waits} for that lock"
+    )
+    found.because(
+        "stack",
+        f"{holder.name} is at {at(holding.thread.frames)}; the lock is wanted at {at(wait.thread.frames)}.",
+    )
+    found.fixes = [Fix("Release the lock before any call that waits for other ranks.")]
+    steady = all(process.kept_place(process.wait.thread) for process in (holder, *waiters))
+    found.proven = (
+        steady
+        and not wait.timed
+        and not holding.timed
+        and bool(graph.meetings(holder) or holding.kind == "file-lock")
+    )
+    found.firm = True
+    return found

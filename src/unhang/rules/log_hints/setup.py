@@ -1,0 +1,153 @@
+"""Clues that come from putting a symptom together with the machine and its packages."""
+
+import re
+from collections.abc import Iterator
+
+from unhang.facts.sources.logs.log import Hit
+from unhang.facts.sources.logs.setup import Setup
+from unhang.facts.sources.logs.parsed import ParsedLogs
+from unhang.model.report import Evidence, Fix
+from unhang.rules.logs.hint import Hypothesis, Strength, causes, cite
+from unhang.rules.logs.timeouts import at_start
+
+BLACKWELL = r"\b50[5-9]0|RTX PRO"
+GOOD_NCCL = "nvidia-nccl-cu12>=2.26.5"
+
+
+def hints(logs: ParsedLogs) -> Iterator[Hypothesis]:
+    yield from _illegal_access(logs)
+    yield from _peer_to_peer(logs)
+    yield from _interfaces(logs)
+    yield from _cumem(logs)
+    yield from _shared_device(logs)
+    versions = {hit.details["version"]: hit for hit in logs.setup.nccl_loaded}
+    if len(versions) > 1:
+        garbled = logs.log.has(r"Message truncated", r"wrong (?:magic|type)", r"ncclInternalError")
+        says = f"Different NCCL versions were loaded: {', '.join(sorted(versions)[:4])}"
+        yield _hint(
+            "nccl-library-mismatch", Strength.SECONDARY if garbled else Strength.VAGUE, says, *versions.values()
+        )
+
+
+def _hint(ids: str, strength: Strength, says: str, *hits: Hit | None) -> Hypothesis:
+    cited = [hit for hit in hits if hit][:4]
+    evidence = list(dict.fromkeys(map(cite, cited)))
+    return Hypothesis(causes=ids, strength=strength, summary=says, line=cited[0].line, evidence=evidence)
+
+
+def _nccl_without_blackwell(setup: Setup) -> Hit | None:
+    """The line that shows an NCCL build that fails on sm_120. The build matters, not just the version."""
+    for hit in setup.nccl_loaded:
+        version, build = hit.details["version"], hit.details["build"]
+        if version.startswith("2.25.") or (version == "2.26.2" and build < "cuda12.8"):
+            return hit
+    if setup.nccl_loaded:
+        return None
+    installed = [hit for hit in setup.nccl_named if hit.match[0].startswith("nvidia")]
+    if named := installed or setup.nccl_named:
+        return next((hit for hit in named if hit.details["version"] in ("2.25.1", "2.26.2")), None)
+    return next((hit for hit in setup.torch if hit.details["version"].startswith("2.7.")), None)  # Its pin.
+
+
+def _illegal_access(logs: ParsedLogs) -> Iterator[Hypothesis]:
+    setup, log = logs.setup, logs.log
+    blackwell, old_nccl = setup.gpu(BLACKWELL), _nccl_without_blackwell(setup)
+    faults = log.find(r"illegal memory access", r"cudaErrorIllegalAddress")
+    in_nccl = log.find(r"Cuda failure (?:700 )?'an illegal memory access")
+    refused = log.find(r"Cuda failure (?:1 )?'invalid argument'", r"unhandled cuda error")
+    symptom = next(iter(in_nccl or faults or refused), None)
+    distributed = log.has("NCCL", "nccl", "parallel/distributed", "DDP", "all_reduce")
+    only_suspect = bool(in_nccl) and not setup.gpus and old_nccl is not None and "2.26.2" in old_nccl.match[0]
+    if old_nccl and ((blackwell and symptom and distributed) or only_suspect):
+        says = "This NCCL build has no working code for RTX 50 (Blackwell) GPUs"
+        yield _upgrade(
+            setup, _hint("nccl-known-bug p2p-broken", Strength.STATED, says, symptom, old_nccl, blackwell)
+        )
+    elif blackwell and (old_nccl or not (setup.nccl_loaded or setup.nccl_named)):
+        says = "NCCL builds up to 2.26.2 fail on RTX 50 (Blackwell) GPUs"
+        strength = Strength.HINT if symptom or logs.gave_up or old_nccl else Strength.GUESS
+        yield _upgrade(setup, _hint("nccl-known-bug p2p-broken", strength, says, blackwell, old_nccl, symptom))
+    if not faults:
+        return
+    stack = next((s for s in logs.stacks if "illegal memory" in s.message and s.frames), None)
+    communicating = in_nccl or (stack and (stack.passes("distributed", depth=2) or stack.passes("/comm.py")))
+    if communicating and not logs.progress.training:
+        says = "The first exchange between GPUs made an illegal memory access"
+        ids = "nccl-known-bug p2p-broken rank-crashed gpu-fault"
+        hint = _hint(ids, Strength.HINT, says, faults[0])
+    else:
+        says = "A GPU kernel made an illegal memory access"
+        hint = _hint("rank-crashed gpu-fault nccl-known-bug p2p-broken", Strength.HINT, says, faults[0])
+        advice = "Run again with synchronous kernels, so that the traceback points at the failing one."
+        hint.fixes = [Fix(advice, env={"CUDA_LAUNCH_BLOCKING": "1"})]
+    hint.location = stack.location if stack else None
+    yield hint
+
+
+def _cumem(logs: ParsedLogs) -> Iterator[Hypothesis]:
+    builds = logs.setup.nccl_loaded or logs.setup.nccl_named
+    build = next((hit for hit in builds if re.match(r"2\.2[45]\.|2\.26\.2$", hit.details["version"])), None)
+    failures = logs.log.printed(r"Cuda failure (?:1 |217 |801 )?'(?:invalid arg|peer access|operation not)")
+    if build and failures and not logs.setup.gpu(BLACKWELL):
+        says = "NCCL 2.24 to 2.26.2 can fail to allocate host memory in containers and VMs"
+        hint = _hint("nccl-known-bug", Strength.HINT, says, failures[0], build)
+        hint.fixes = [Fix("Turn cuMem host allocations off.", env={"NCCL_CUMEM_HOST_ENABLE": "0"})]
+        yield hint
+
+
+def _shared_device(logs: ParsedLogs) -> Iterator[Hypothesis]:
+    """Accelerate prints each process's device. All say cuda:0 too where each sees only its own GPU."""
+    hits = logs.log.printed(r"Local process index: [1-9]\d{0,2}\n?Device: cuda:0\b")
+    if hits and not logs.progress.training:
+        yield _hint("duplicate-gpu", Strength.HINT, "Several ranks of one machine use cuda:0", *hits)
+
+
+def _upgrade(setup: Setup, hint: Hypothesis) -> Hypothesis:
+    text = "Install a newer NCCL. Keep the quotes: without them the shell takes > as a redirection."
+    hint.fixes = [Fix(text, ["python", "-m", "pip", "install", "--upgrade", GOOD_NCCL])]
+    for hit in setup.unquoted_upgrades[:1]:
+        hint.evidence.append(Evidence(hit.line.source, f"Unquoted, this upgraded nothing: {hit.quote}"))
+    return hint
+
+
+def _peer_to_peer(logs: ParsedLogs) -> Iterator[Hypothesis]:
+    setup = logs.setup
+    first_failed = at_start(logs) and len(setup.hosts) <= 1
+    if setup.acs:
+        says = "ACS is on in a PCIe bridge, which can hang copies between GPUs"
+        yield _hint("p2p-broken", Strength.SECONDARY if first_failed else Strength.HINT, says, setup.acs[0])
+    if setup.iommu:
+        says = "The IOMMU translates addresses, which can hang copies between GPUs"
+        yield _hint("p2p-broken", Strength.SECONDARY if first_failed else Strength.VAGUE, says, setup.iommu[0])
+    ada = setup.gpu(r"40[6-9]0|Ada|L40?S?$")
+    driver = next((hit for hit in setup.driver if hit.details["version"].startswith("545.")), None)
+    if ada and driver:
+        says = "Drivers of the 545 series offer peer-to-peer copies that these GPUs cannot make"
+        yield _hint("p2p-broken", Strength.SECONDARY if first_failed else Strength.HINT, says, driver, ada)
+    elif card := ada or setup.gpu(r"RTX|GTX|A40|A30"):
+        says = "Copies between GPUs over PCIe often fail on machines with these cards"
+        yield _hint("p2p-broken", Strength.GUESS if logs.progress.training else Strength.VAGUE, says, card)
+    for hit in logs.log.find(r"P2P \(Peer-to-Peer\) GPU Bandwidth", r"P2P=Enabled", r"ACSCtl: SrcValid\+")[
+        :1
+    ]:
+        yield _hint(
+            "p2p-broken", Strength.VAGUE, "The text is about copies between GPUs, but does not decide", hit
+        )
+    cured = (r"NCCL_P2P_(?:DISABLE=1|LEVEL=\w{1,4})~(?:works|fixe[sd]|solve[sd]|helps|runs fine)",)
+    for hit in logs.log.find(*cured)[:1]:
+        if not re.search(r"(?i)\b(?:not|no|neither|none|nothing|still)\b|n't", hit.line.text):
+            yield _hint("p2p-broken", Strength.HINT, "The job is said to run without peer-to-peer copies", hit)
+
+
+def _interfaces(logs: ParsedLogs) -> Iterator[Hypothesis]:
+    hits = logs.setup.virtual_interfaces
+    if not hits or logs.progress.training:
+        return
+    name = hits[0].details["interface"]
+    if name == "lo" and len(logs.setup.hosts) <= 1:
+        return
+    refused = logs.log.printed(r"onnect to [\w:%.-]{3,80}<\d{1,5}> (?:failed|returned)", r"Call to connect ")
+    says = f"NCCL uses the interface {name}, which other machines cannot reach"
+    hint = _hint("wrong-interface", Strength.SECONDARY if refused else Strength.HINT, says, hits[0], *refused[:1])
+    hint.details = {"interface": name}
+    yield hint

@@ -1,0 +1,175 @@
+"""Why the nodes of a job have not met."""
+
+import re
+from collections import Counter
+
+from unhang.facts.job.cluster import (
+    agents,
+    is_loopback,
+    name_hosts,
+    own_processes,
+    plain_address,
+)
+from unhang.facts.job.processes import JobProcess
+from unhang.model.frames import locate
+from unhang.model.report import Fix
+from unhang.rules.cluster.view import View
+from unhang.rules.live.found import Hypothesis, verb, who
+
+FAILED_MESH = re.compile(r"connectFullMesh failed[^\n]{0,400}?remote=\[([0-9a-f.:]+)\]")
+FROM_HOST_NAME = "Without GLOO_SOCKET_IFNAME, Gloo offers the address of its host's name; see /etc/hosts."
+
+
+def different_rendezvous(view: View) -> Hypothesis | None:
+    """Some cannot connect, and were given another address than the node that listens."""
+    places = {process: view.graph.rendezvous(process) for process in view.joining}
+    host = next(((a.node.host, p.address) for a, p in places.items() if p and p.listening), None)
+    if host is None:
+        return None
+    port = host[1].rpartition(":")[2]
+    lost = [
+        process
+        for process, place in places.items()
+        if place
+        and not place.listening
+        and not any(s.state == "ESTABLISHED" and str(s.remote[1]) == port for s in process.now.sockets)
+    ]
+    if not lost:
+        return None
+    used = sorted({place.address for process in lost if (place := places[process])})[0]
+    them = f"{who(lost)} on {name_hosts(process.node.host for process in lost)}"
+    problem = f"{them} cannot connect to it" if used == host[1] else verb(them, "dials") + f" {used}"
+    summary = f"the rendezvous listens at {host[1]} on {host[0]}, but {problem}"
+    found = Hypothesis("rendezvous-unreachable", summary, lost, details={"address": used})
+    if used == host[1] and any(s.state == "SYN_SENT" for s in lost[0].now.sockets):
+        found.because("TCP", "Its packets get no answer at all, as from a firewall that drops them.")
+    return found
+
+
+def wrong_interface(view: View) -> Hypothesis | None:
+    """The rendezvous works, and the addresses that the ranks swapped through it do not."""
+    working = Counter(
+        name
+        for node in view.nodes
+        for process in own_processes(node)
+        for socket in process.sockets
+        if socket.state == "ESTABLISHED"
+        for host, name in view.owners.get(plain_address(socket.remote[0]), [])
+        if host != node.host
+    )
+    if not working:
+        return None
+    good = working.most_common(1)[0][0]
+    ranks = [process for process in view.joining if process.rank is not None]
+    dialling = [link for link in view.dead if link.opening and link.address in view.owners]
+    hidden = [process for process in ranks if _listens_only_on_loopback(process)]
+    if dialling:
+        link = dialling[0]
+        host, name = view.owners[link.address][0]
+        if name == good:
+            summary = (
+                f"the rendezvous works, but {link.host} cannot connect to the ranks' own ports on {host}"
+            )
+            fix = Fix("Open all TCP ports between the nodes: Gloo and NCCL choose theirs at random.")
+            return Hypothesis("node-unreachable", summary, ranks=[], fixes=[fix])
+        found = Hypothesis(
+            "wrong-interface", f"the ranks use {name}, over which the nodes cannot connect", ranks=[]
+        )
+        found.because("TCP", f"{link.host} dials {link.address} ({name} of {host}) and gets no answer.")
+    elif hidden:
+        hosts = name_hosts(process.node.host for process in hidden)
+        found = Hypothesis(
+            "wrong-interface", f"the ranks on {hosts} offer their peers a loopback address", ranks=[]
+        )
+        found.because("TCP", f"They listen only there. {FROM_HOST_NAME}")
+    else:
+        return None
+    found.fixes = [_use(good, "over which the rendezvous works")]
+    return found
+
+
+def offered_loopback(view: View) -> Hypothesis | None:
+    """A rank was told to reach a peer on another machine at a loopback address, and gave up."""
+    if len({member.host for member in view.members}) < 2:
+        return None
+    for node in view.nodes:
+        for agent in agents(node):
+            found = agent.error and FAILED_MESH.search(agent.error.message)
+            if agent.error and found and is_loopback(found[1]):
+                summary = f"rank {agent.rank} on {node.host} was told to reach another node at {found[1]}"
+                found = Hypothesis("wrong-interface", summary, ranks=[], location=locate(agent.error.frames))
+                names = set.intersection(*(set(member.interfaces) for member in view.members)) - {"lo"}
+                found.fixes = [_use(names.pop(), "which every node has")] if len(names) == 1 else []
+                return found.because("exception", f"The connection was refused. {FROM_HOST_NAME}")
+    return None
+
+
+def _use(interface: str, why: str) -> Fix:
+    return Fix(
+        f"Use {interface}, {why}.", env={"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    )
+
+
+def _listens_only_on_loopback(process: JobProcess) -> bool:
+    port = process.rendezvous.rpartition(":")[2]
+    own = [s.local[0] for s in process.now.sockets if s.state == "LISTEN" and str(s.local[1]) != port]
+    making_group = any(frame.function == "_new_process_group_helper" for frame in process.main.frames)
+    return making_group and bool(own) and all(map(is_loopback, own))
+
+
+def too_few(view: View, already_sure: bool) -> Hypothesis | None:
+    step, count = view.step, len(view.members)
+    launch = next((member.launch for member in view.members if member.launch and member.launch.nodes), None)
+    here = {process.rank for process in view.graph.ranks}
+    size = max((member.world_size or 0 for member in view.members), default=0)
+    if launch and launch.nodes and not size:
+        wanted, short = f"{launch.nodes} nodes", launch.nodes > count
+        per_node, places = launch.per_node or 1, {m.launch.node_rank for m in view.members if m.launch}
+        absent = [] if None in places else [n for n in range(launch.nodes) if n not in places]
+        ranks = [node * per_node + local for node in absent for local in range(per_node)]
+    else:
+        ranks = [rank for rank in range(size) if rank not in here]
+        wanted, short = f"{size} ranks", bool(ranks) and all(member.ranks for member in view.members)
+    if not short or not view.members:
+        return None
+    if step and step.tasks > 1:
+        if not view.watch.complete:
+            return None
+        summary = f"the job waits for {wanted}, but srun started {step.tasks} tasks"
+        fix = Fix("Make srun's --nodes and --ntasks agree with --nnodes or the world size.")
+    elif not _nobody_else_came(view):
+        return None
+    elif step and not step.step:
+        summary = f"the job waits for {wanted}, but was started once, on {view.members[0].host}, without srun"
+        fix = Fix("A batch script runs on its first node only. Put srun before the command.")
+    elif already_sure:
+        return None
+    else:
+        hosts = name_hosts(member.host for member in view.members)
+        summary = f"the job waits for {wanted}, and only {count} started, on {hosts}"
+        fix, ranks = Fix("Start the job on every node, with the same rendezvous and --shared-dir."), []
+    found = Hypothesis("missing-ranks", summary, ranks=ranks, fixes=[fix])
+    if step:
+        found.because("Slurm", f"Job {step.job} has {step.job_nodes} nodes ({step.node_list}).")
+    return found
+
+
+def _nobody_else_came(view: View) -> bool:
+    """The rendezvous is in sight, and only those who report are connected to it."""
+    if view.watch.attached or view.is_blind:
+        return False
+    for process in view.joining:
+        place = view.graph.rendezvous(process)
+        if place and place.listening:
+            return place.outside_clients == 0 or (
+                len(view.members) > 1 and _only_members_dial(view, place.address)
+            )
+    return False
+
+
+def _only_members_dial(view: View, address: str) -> bool:
+    port = address.rpartition(":")[2]
+    sockets = [s for node in view.nodes for process in own_processes(node) for s in process.sockets]
+    ours = {(plain_address(s.local[0]), s.local[1]) for s in sockets}
+    callers = [s.remote for s in sockets if s.state == "ESTABLISHED" and str(s.local[1]) == port]
+    return all((plain_address(host), number) in ours for host, number in callers)
