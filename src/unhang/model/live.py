@@ -68,6 +68,7 @@ class Group(Record):
     members: str  # Global ranks, as ranks.pack writes them.
     backend: str = ""
     issued: int | None = None  # Calls so far. On Gloo this includes send and recv.
+    timeout_s: float | None = None
 
 
 class Collective(Record):

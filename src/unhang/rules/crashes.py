@@ -4,15 +4,16 @@ import re
 import signal
 from collections.abc import Iterator
 
+from unhang.facts.job.model import Job
 from unhang.facts.job.processes import JobProcess
 from unhang.facts.job.departures import Departure
-from unhang.facts.live.graph import Graph
-from unhang.facts.live.waits import is_exiting
-from unhang.facts.sources.logs.signatures import cause_of_error, is_follow_on, is_timeout
+from unhang.facts.job.ranks import Rank
+from unhang.facts.job.world import World
 from unhang.model.frames import is_user, locate
-from unhang.model.live import Agent, Error
+from unhang.model.live import Error
 from unhang.model.ranks import name_ranks
-from unhang.rules.live.found import Hypothesis, at, listed, quote
+from unhang.rules.hypothesis import Hypothesis, Settles, Strength
+from unhang.rules.words import at, listed, quote
 
 # Long enough for a rank that is merely slow to die, after which its launcher takes over.
 LINGER_S = 5
@@ -26,25 +27,24 @@ _ECHOES = (
 SIGKILL = 9
 
 
-def full_text(error: Error) -> str:
-    return f"{error.type}: {error.message}"
-
-
 def is_own_fault(error: Error | None) -> bool:
     """False for an error that only follows from what happened on another rank."""
     if error is None or error.type in _ECHOES:
         return False
-    text = full_text(error)
-    return cause_of_error(text) is not None or not (is_follow_on(text) or is_timeout(text))
+    from unhang.facts.sources.logs.signatures import cause_of_error, is_follow_on, is_timeout
+
+    return cause_of_error(error.text) is not None or not (is_follow_on(error.text) or is_timeout(error.text))
 
 
 def raised(name: str, error: Error, rank: int | None, then: str = "") -> Hypothesis:
-    cause = cause_of_error(full_text(error)) or "rank-crashed"
+    from unhang.facts.sources.logs.signatures import cause_of_error  # Its tables are slow to load.
+
+    cause = cause_of_error(error.text) or "rank-crashed"
     found = Hypothesis(
         cause, f"{name} raised {quote(error, 120)}".rstrip(".") + then, location=locate(error.frames)
     )
     found.ranks = [] if rank is None else [rank]
-    found.details["error"] = full_text(error)
+    found.details["error"] = error.text
     if cause == "port-in-use" and (port := re.search(r"(?:port: |\]:|\.0:)(\d+)", error.message)):
         found.details["port"] = port[1]
     found.because("exception", f"At {at(error.frames)}: {quote(error, 400)}")
@@ -53,10 +53,10 @@ def raised(name: str, error: Error, rank: int | None, then: str = "") -> Hypothe
     return found.because("exception", lines[-1][:300]) if lines else found
 
 
-def lingering(graph: Graph, process: JobProcess) -> Hypothesis | None:
+def lingering(process: JobProcess) -> Hypothesis | None:
     """A rank whose program has failed, but whose process and sockets live on."""
     error = process.agent.error if process.agent else None
-    if error is None and is_exiting(process):
+    if error is None and process.is_exiting:
         error = process.main.handling
     if error is None or not is_own_fault(error):
         return None
@@ -65,19 +65,15 @@ def lingering(graph: Graph, process: JobProcess) -> Hypothesis | None:
     found = raised(
         process.name, error, process.owner.rank if process.owner else None, ", and its process cannot exit"
     )
-    found.blamed, found.firm = [process], True
+    found.blamed = [process]
     lingered = process.node.after is not None and process.node.after.wall - error.at >= LINGER_S
-    found.proven = (
-        lingered
-        and not process.work
-        and (not graph.restarts_remain(process) or not process.wait.timed)
-    )
+    found.firm().proven(lingered and not process.work and not (process.restarts_remain and process.wait.timed))
     return found.because("stack", f"It is kept alive by {held_by}, so no launcher and no peer has noticed.")
 
 
-def swallowed(graph: Graph, cycle: list[JobProcess]) -> Hypothesis | None:
+def swallowed(ranks: list[Rank]) -> Hypothesis | None:
     """A rank that is blocked in an except or finally clause, with an error that nobody has seen."""
-    for process in cycle:
+    for process in (rank.process for rank in ranks if rank.process):
         error = (process.agent and process.agent.error) or process.wait.thread.handling
         if error and is_own_fault(error) and any(is_user(frame.file) for frame in error.frames):
             found = raised(process.name, error, process.rank, ", and is blocked while handling it")
@@ -86,30 +82,30 @@ def swallowed(graph: Graph, cycle: list[JobProcess]) -> Hypothesis | None:
     return None
 
 
-def departed(graph: Graph) -> Iterator[Hypothesis]:
-    """Ranks that the living still wait for."""
-    for world in graph.worlds:
-        gone = [each for rank, each in world.departed.items() if rank in graph.awaited[world]]
+def departed(job: Job) -> Iterator[Hypothesis]:
+    """Ranks that have failed, and that the living still wait for."""
+    for world in (world for world in job.worlds if world.watched):
+        gone, certain = _awaited_departures(world)
         # A child of multiprocessing that fails before init_process_group never says which rank it is.
-        unnamed = [
-            d for d in graph.departures if d.rank is None and d.agent.torch and is_own_fault(d.agent.error)
-        ]
-        joining = any(process.wait.kind == "init" for process in world.ranks.values())
-        found = first_failure(gone + (unnamed if joining and world.absent else []))
-        if found and not found.ranks and len(world.absent) == 1:
-            found.ranks = sorted(world.absent)
-        if found is None and gone and not joining:
-            found = left_early(gone, [process.agent for process in world.ranks.values() if process.agent])
-        if found:
-            found.firm = True
-            # A store or a poll may be waiting for someone else, and a launcher may start it again.
-            sure = any(
-                graph.meetings(a) or a.wait.kind in ("init", "p2p") for a in world.ranks.values()
-            )
-            found.proven = found.regardless = sure and not any(
-                map(graph.restarts_remain, world.ranks.values())
-            )
-            yield found
+        unnamed = [d for d in job.departures if d.rank is None and d.agent.torch and is_own_fault(d.agent.error)]
+        joining = world.unseen and any(process.wait.is_joining for process in world.processes)
+        if found := first_failure(gone + (unnamed if joining else [])):
+            if not found.ranks and len(world.unseen) == 1:
+                found.ranks = sorted(world.unseen)
+            certain |= bool(joining) and not any(process.restarts_remain for process in world.processes)
+            found.strength, found.settles, found.certain = Strength.FIRST_ERROR, Settles.AFTER_SHORT_STALL, False
+            found.despite_work = certain
+            yield found.proven(certain)
+
+
+def _awaited_departures(world: World) -> tuple[list[Departure], bool]:
+    """And whether a call surely needs one of them."""
+    gone: dict[Departure, bool] = {}
+    for matched in world.waits.stuck:
+        left = [each for number in matched.absent if (each := world.ranks[number].departure)]
+        if not matched.call.is_blind or len(left) == len(matched.absent | matched.unknown):
+            gone |= {each: gone.get(each) or world.cannot_do_without(matched) for each in left}
+    return list(gone), any(gone.values())
 
 
 def first_failure(gone: list[Departure]) -> Hypothesis | None:
@@ -134,8 +130,7 @@ def first_failure(gone: list[Departure]) -> Hypothesis | None:
                 f"{_name(first)} got no gradient for {listed(first.agent.unreduced)}, so DDP raised"
             )
             found.details["parameters"] = ",".join(first.agent.unreduced)
-        found.proven = True
-        return found
+        return found.proven()
     sudden = [each for each in gone if each.abrupt and each.rank is not None and not each.agent.error]
     if not sudden:
         return None
@@ -155,34 +150,8 @@ def first_failure(gone: list[Departure]) -> Hypothesis | None:
         return found.because(
             "kernel", f"The out-of-memory killer struck {first.node.oom_kills} times during the job."
         )
-    found = Hypothesis(
-        "rank-crashed", f"{_name(first)} {how}", ranks=[first.rank or 0], proven=code is not None
-    )
+    found = Hypothesis("rank-crashed", f"{_name(first)} {how}", ranks=[first.rank or 0]).proven(code is not None)
     return found.because("process", f"Process {first.agent.pid} raised no Python exception.")
-
-
-def left_early(gone: list[Departure], others: list[Agent]) -> Hypothesis | None:
-    """Ranks that ended normally while the others still needed them."""
-    early = [each for each in gone if each.agent.exiting and not each.agent.error and each.rank is not None]
-    if not early or not others:
-        return None
-    ranks = sorted(each.rank or 0 for each in early)
-    steps = max(each.agent.counters.get("forward", 0) for each in early)
-    most = max(agent.counters.get("forward", 0) for agent in others)
-    if steps < most:
-        summary = (
-            f"{name_ranks(ranks)} ran out of batches after {steps} steps and "
-            f"exited, while others are in step {most}"
-        )
-        return Hypothesis("uneven-inputs", summary, ranks=ranks).because(
-            "DDP", f"Forward passes: {steps} against {most}."
-        )
-    found = Hypothesis(
-        "collective-mismatch",
-        f"{name_ranks(ranks)} exited while other ranks still needed it in a call",
-        ranks=ranks,
-    )
-    return found.because("process", "It raised no error, so it skipped a call that the others made.")
 
 
 def signal_name(number: int) -> str:

@@ -9,6 +9,7 @@ from unhang.model.ranks import name_ranks
 from unhang.rules.crashes import first_failure, signal_name
 from unhang.rules.ddp import left_early
 from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.rules.words import quote
 
 SIGINT = 2
 
@@ -30,6 +31,13 @@ def complaints(job: Job) -> list[Departure]:
     """The ranks that raised an error."""
     errors = ((each, each.agent.error) for each in job.departures if each.rank is not None)
     return [each for each, error in errors if error and error.type != "KeyboardInterrupt"]
+
+
+def how_they_gave_up(job: Job) -> str:
+    first = min((each for each in job.departures if each.gave_up), key=lambda each: each.failed_at)
+    if first.agent.error:
+        return f"The others gave up with {quote(first.agent.error)}"
+    return f"NCCL's watchdog aborted rank {first.rank} after its timeout, which only follows from this."
 
 
 def endings(job: Job) -> Iterator[Hypothesis]:

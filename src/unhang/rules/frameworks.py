@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from unhang.model.bundle import Bundle
 from unhang.model.causes import CAUSES
 from unhang.model.causes.frameworks import FRAMEWORKS, OUT_OF_STEP, Framework, Trap
-from unhang.model.frames import is_user
+from unhang.model.frames import Stack, is_user
 from unhang.model.live import Frame
 from unhang.model.report import Finding, Fix, Location
 
-Stack = Sequence[Frame] | Sequence[Location]  # Innermost first.
 
 
 def tailor(finding: Finding, bundle: Bundle) -> None:
@@ -46,6 +45,7 @@ def _stacks(bundle: Bundle) -> Iterator[tuple[int | None, bool, Stack]]:
             yield from ((rank, thread.is_main, thread.frames) for thread in process.threads)
         for agent in [*node.departed, *(process.agent for process in processes if process.agent)]:
             yield from ((agent.rank, False, call.frames) for call in agent.collectives)
+            yield from ((agent.rank, False, stack) for dump in agent.dumps for stack in dump.stacks)
             if agent.error:
                 yield agent.rank, False, agent.error.frames
     distinct: set[tuple[bool, Stack]] = set()

@@ -54,13 +54,12 @@ def _wants_deep(job: Job, watch: Watch) -> bool:
         if not world.waiting or any(r.process and r.is_elsewhere and not has_finished(r) for r in awaited):
             continue
         processes = [rank.process for rank in world.waiting if rank.process]
-        if any(each.wait.is_joining for each in processes) or (world.unseen and watch.still_s < watch.stall_after_s):
+        # Ranks that cannot be seen from here may be working.
+        if world.unseen or any(each.wait.is_joining for each in processes):
             continue
         on_nccl = [each for each in processes if each.uses_nccl]
-        if world.unseen or not on_nccl:
-            if not world.unseen:
-                return True
-            continue
+        if not on_nccl:
+            return True
         unread = any(gpu_state(each) is GpuState.UNKNOWN for each in on_nccl)
         patience_s = STALL_HAS_LASTED_S if live.working else min(watch.stall_after_s, STALL_HAS_LASTED_S) * unread
         if watch.still_s >= patience_s:

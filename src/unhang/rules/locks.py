@@ -3,40 +3,42 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from unhang.facts.job.model import Job
 from unhang.facts.job.processes import JobProcess
-from unhang.facts.live.graph import Graph
 from unhang.facts.job.locks import is_ownerless
+from unhang.facts.job.waits import ON_LOCK_FILES, WaitKind
 from unhang.model.frames import locate
 from unhang.model.live import Lock
 from unhang.model.report import Fix
-from unhang.rules.live.found import Hypothesis, age, at, verb, who
+from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.rules.words import age, at, verb, who
 
 
-def locks(graph: Graph) -> Iterator[Hypothesis]:
+def locks(job: Job) -> Iterator[Hypothesis]:
     waiting: dict[tuple[str, str], list[JobProcess]] = defaultdict(list)
-    for process in graph.involved:
+    for process in job.live.involved:
         wait = process.wait
-        if wait.kind in ("build-lock", "file-lock") and not process.now.outside:
+        if wait.kind in ON_LOCK_FILES and not process.now.outside:
             waiting[process.node.host, wait.target].append(process)
     for waiters in waiting.values():
-        lock, wait = graph.lock(waiters[0]), waiters[0].wait
-        holders = graph.awaited_processes(waiters[0])
+        lock, wait = waiters[0].lock(), waiters[0].wait
+        holders = job.live.awaited_processes(waiters[0])
         if lock is None:
-            cause = "stale-build-lock" if wait.kind == "build-lock" else "file-lock-held"
+            cause = "stale-build-lock" if wait.kind is WaitKind.BUILD_LOCK else "file-lock-held"
             summary = f"{verb(who(waiters), 'waits')} for a lock file whose owner could not be looked up"
-            yield Hypothesis(cause, summary, waiters, locate(wait.thread.frames), doubtful=True)
-            yield Hypothesis("rank-stalled", summary, waiters, locate(wait.thread.frames))
+            yield Hypothesis(cause, summary, waiters, locate(wait.thread.frames)).doubtful()
+            yield Hypothesis("rank-stalled", summary, waiters, locate(wait.thread.frames), strength=Strength.WHO)
         elif not lock.exists:
             continue
-        elif wait.kind == "build-lock" and not lock.opened_by and not lock.open_anywhere:
-            yield _stale(graph, waiters, lock)
-        elif found := _held(graph, waiters, lock, [h for h in holders if h not in waiters] or holders):
+        elif wait.kind is WaitKind.BUILD_LOCK and not lock.opened_by and not lock.open_anywhere:
+            yield _stale(waiters, lock)
+        elif found := _held(job, waiters, lock, [h for h in holders if h not in waiters] or holders):
             yield found
 
 
-def _stale(graph: Graph, waiters: list[JobProcess], lock: Lock) -> Hypothesis:
+def _stale(waiters: list[JobProcess], lock: Lock) -> Hypothesis:
     # A build that ends closes the file a moment before it removes it, so one look is not enough.
-    earlier = graph.lock(waiters[0], earlier=True)
+    earlier = waiters[0].lock(earlier=True)
     proven = (
         is_ownerless(lock)
         and earlier is not None
@@ -51,12 +53,10 @@ def _stale(graph: Graph, waiters: list[JobProcess], lock: Lock) -> Hypothesis:
         locate(waiters[0].wait.thread.frames),
         fixes=[Fix("Delete the lock and start the job again, or rerun with --fix.", ["rm", lock.path])],
         details={"path": lock.path},
-        proven=proven,
-        regardless=proven,
-        firm=lock.local,
-        # A build on another node takes minutes, and looks just like this from here.
-        doubtful=not lock.local and lock.age_s < 1800,
+        despite_work=proven,
     )
+    # A build on another node takes minutes, and looks just like this from here.
+    found.firm(lock.local).proven(proven).doubtful(not lock.local and lock.age_s < 1800)
     if waiters[0].node.system == "win32":
         found.fixes[0].argv = ["cmd", "/c", "del", lock.path]
     compilers = "a compiler is still running there" if lock.builders else "no compiler is running"
@@ -71,7 +71,7 @@ def _stale(graph: Graph, waiters: list[JobProcess], lock: Lock) -> Hypothesis:
     return found
 
 
-def _held(graph: Graph, waiters: list[JobProcess], lock: Lock, holders: list[JobProcess]) -> Hypothesis | None:
+def _held(job: Job, waiters: list[JobProcess], lock: Lock, holders: list[JobProcess]) -> Hypothesis | None:
     wait = waiters[0].wait
     found = Hypothesis("file-lock-held", "", waiters, locate(wait.thread.frames), details={"path": lock.path})
     waits = verb(who(waiters), "waits")
@@ -81,7 +81,7 @@ def _held(graph: Graph, waiters: list[JobProcess], lock: Lock, holders: list[Job
             f"{waits} for a file lock that {'it holds itself' if own else 'no visible process holds'}"
         )
         # An owner on another host or in another container may be hard at work.
-        found.doubtful = not own and (not lock.local or lock.open_anywhere is not False)
+        found.doubtful(not own and (not lock.local or lock.open_anywhere is not False))
         if lock.open_anywhere is False:
             found.fixes = [Fix("If its owner has gone, delete the lock file.", ["rm", lock.path])]
         return found.because("lock", f"The lock is {lock.path}, {age(lock.age_s)} old.")
@@ -93,11 +93,12 @@ def _held(graph: Graph, waiters: list[JobProcess], lock: Lock, holders: list[Job
         found.because("process", f"Its command is: {' '.join(holder.now.argv)[:200]}")
         pids = [str(each.pid) for each in holders if each.rank is None]
         found.fixes = [Fix("If that process is left over or stuck, end it.", ["kill", *pids])]
-        found.firm = True
-        return found
+        return found.firm()
     holding = holder.wait
     wanted = {waiter.rank for waiter in waiters}
-    in_cycle = any(wanted & ranks for ranks in graph.awaited_ranks(holder)) or holding.kind == "file-lock"
+    world = job.live.world_of[holder]
+    calls = [each for each in world.waits.blocked.get(holder.rank, []) if holding.on_peers and wanted & each.awaited]
+    in_cycle = bool(calls) or holding.kind is WaitKind.FILE_LOCK
     if not in_cycle:
         return None  # Whatever holds the holder up is the cause.
     found.blamed, found.location = [holder], locate(holding.thread.frames)
@@ -110,11 +111,5 @@ def _held(graph: Graph, waiters: list[JobProcess], lock: Lock, holders: list[Job
     )
     found.fixes = [Fix("Release the lock before any call that waits for other ranks.")]
     steady = all(process.kept_place(process.wait.thread) for process in (holder, *waiters))
-    found.proven = (
-        steady
-        and not wait.timed
-        and not holding.timed
-        and bool(graph.meetings(holder) or holding.kind == "file-lock")
-    )
-    found.firm = True
-    return found
+    exact = holding.kind is WaitKind.FILE_LOCK or any(each.call.seq is not None for each in calls)
+    return found.firm().proven(steady and exact and not wait.timed and not holding.timed)

@@ -9,29 +9,18 @@ from unhang.facts.sources.logs.messages import SIGNATURES, VAGUE_SIGNATURES
 from unhang.facts.sources.logs.messages.signature import Signature
 from unhang.facts.sources.logs.stacks import PrintedStack
 from unhang.facts.sources.logs.parsed import ParsedLogs
+from unhang.model.causes import CAUSES
 from unhang.model.report import Fix
-from unhang.rules.logs.hint import Hypothesis, Strength, cite
+from unhang.facts.job.model import Job
+from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.facts.sources.logs.citing import cite, cite_line, cite_stack
 
 SURVIVED_STEPS = 20
 # After a collective has timed out, its buffers hold garbage, and the launcher kills what is left.
 AFTERMATH = ("model-mismatch", "gpu-out-of-memory", "rank-crashed", "resource-limit")
-# One rank's doing. The other causes strike whichever rank meets them first.
-PERSONAL = (
-    "gpu-out-of-memory",
-    "host-out-of-memory",
-    "rank-crashed",
-    "invalid-device",
-    "unused-parameters",
-    "extension-build-race",
-    "dataloader-stuck",
-    "waiting-for-input",
-    "fork-unsafe",
-    "gpu-fault",
-)
 _DISOWNED = re.compile(
     r"(?i)\b(?:not|no longer|earlier|before|previous|first|fixed|solved|used to|unlike)|n't"
 )
-AT_LAUNCH = ("missing-ranks", "rendezvous-unreachable", "wrong-interface")
 _FATAL = re.compile(
     r"(?:Error|Exception|error|what\(\)):|NCCL WARN|NVRM|AMD-Vi|[Kk]ill|Assertion|death signal"
 )
@@ -44,7 +33,9 @@ _RESOLVED = {
 }
 
 
-def hints(logs: ParsedLogs) -> Iterator[Hypothesis]:
+def hints(job: Job) -> Iterator[Hypothesis]:
+    logs = job.logs
+    assert logs
     taken: set[int] = set()
     for signature in (*SIGNATURES, *VAGUE_SIGNATURES):
         hits = logs.log.find(*signature.patterns) or logs.log.cut_short(*signature.patterns)
@@ -86,12 +77,14 @@ def _hint(logs: ParsedLogs, signature: Signature, hits: list[Hit]) -> Hypothesis
     for hit in reversed(hits[:50]):
         details |= hit.details
     details |= first.details
-    ranks = _ranks(logs, fatal or hits, stack, details) if cause in (*PERSONAL, "duplicate-gpu") else []
+    ranks = _ranks(logs, fatal or hits, stack, details) if CAUSES[cause].blames_a_rank else []
     details = {name: value for name, value in details.items() if not name.endswith("rank")}
     quotes = {re.sub(r"\d", "", hit.quote): hit for hit in reversed((fatal or hits)[:50])}
+    strength = _strength(logs, signature, first, hits)
+    states_it = strength is Strength.STATED and signature.weight == "proven" and bool(fatal)
     return Hypothesis(
-        causes=signature.causes,
-        strength=_strength(logs, signature, first, hits),
+        causes=" ".join(signature.causes),
+        strength=Strength.PROVEN if states_it else strength,
         summary=_says(signature.says, ranks, details),
         line=first.line,
         evidence=[cite(hit) for hit in sorted(quotes.values(), key=lambda hit: hit.line.index)[:3]],
@@ -99,7 +92,6 @@ def _hint(logs: ParsedLogs, signature: Signature, hits: list[Hit]) -> Hypothesis
         location=stack.location if stack else None,
         details=details,
         fixes=[Fix(signature.fix, env=dict(signature.env))] if signature.fix else [],
-        proven=signature.weight == "proven" and bool(fatal),
         hung=signature.weight == "waiting" and cause != "gpu-unsupported",
         is_error=signature.weight == "second" or bool(stack) or "build" in cause,
         survived=not fatal,
@@ -125,7 +117,7 @@ def _strength(logs: ParsedLogs, signature: Signature, first: Hit, hits: list[Hit
         return Strength.HINT if cause in AFTERMATH and logs.after_timeout(first.line) else Strength.STATED
     if logs.after_timeout(first.line) and cause != "infiniband-fault":
         return Strength.VAGUE
-    if cause in AT_LAUNCH and logs.progress.training_before(first.line) > 2:
+    if CAUSES[cause].at_launch and logs.progress.training_before(first.line) > 2:
         return Strength.VAGUE  # The ranks had found each other before, so something else broke first.
     if cause == "launcher-signalled":
         return Strength.HINT if any(precedes(hit.line, first.line) for hit in logs.peer_gone) else Strength.ENDED

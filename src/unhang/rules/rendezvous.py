@@ -2,34 +2,56 @@
 
 from collections.abc import Iterator
 
+from unhang.facts.job.model import Job
 from unhang.facts.job.processes import JobProcess
-from unhang.facts.live.graph import Graph, World
+from unhang.facts.job.cluster import is_loopback
+from unhang.facts.job.ranks import Source
+from unhang.facts.job.world import World
 from unhang.model.frames import locate
+from unhang.model.launchers import split_address
 from unhang.model.live import Rendezvous
 from unhang.model.ranks import name_ranks
 from unhang.model.report import Fix
-from unhang.rules.live.found import Hypothesis, verb, who
+from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.rules.rendezvous_nodes import different_rendezvous, too_few, wrong_interface
+from unhang.rules.words import verb, who
 
 
-def joining(graph: Graph) -> Iterator[Hypothesis]:
-    for world in graph.worlds:
-        members = [*world.ranks.values(), *world.twins]
-        waiting = [process for process in members if process.wait.kind == "init"]
-        if (
-            waiting
-            and len(waiting) == len(members)
-            and not any(d.agent.error or d.abrupt for d in world.departed.values())
-        ):
-            yield from _why_not(graph, world, waiting)
-    launchers = [a for a in graph.processes if a.rank is None and a.wait.kind == "init"]
-    if launchers and not graph.ranks:
-        yield from _why_not(graph, World(size=0), launchers)
+def joining(job: Job) -> Iterator[Hypothesis]:
+    """What each node's own view says, unless the view across nodes says more."""
+    waiting = [process for process in job.live.processes if process.wait.is_joining]
+    waiting = [process for process in waiting if process.rank is not None] or waiting
+    local = list(_on_each_node(job, waiting))
+    sure = next((each for each in local if each.decides), None)
+    if not waiting or (sure and sure.cause == "port-in-use"):
+        yield from local
+    elif job.cluster.is_blind:  # The other nodes may be starting.
+        for each in local:
+            each.ranks = [] if each.cause == "missing-ranks" else each.ranks
+            yield each.doubtful()
+    elif found := different_rendezvous(job, waiting) or wrong_interface(job, waiting) or too_few(job, waiting, bool(sure)):
+        first = next((each for each in found.blamed or waiting if each.rank is not None), None)
+        found.location, found.strength = locate(first.wait.thread.frames) if first else None, Strength.SECONDARY
+        yield found.firm()
+    else:
+        yield from local
 
 
-def _why_not(graph: Graph, world: World, waiting: list[JobProcess]) -> Iterator[Hypothesis]:
-    places = {process: graph.rendezvous(process) or Rendezvous(address=process.rendezvous) for process in waiting}
+def _on_each_node(job: Job, waiting: list[JobProcess]) -> Iterator[Hypothesis]:
+    for world in (world for world in job.worlds if world.watched):
+        members = [*world.processes, *world.twins]
+        failed = (each.agent.error or each.abrupt for rank in world.ranks.values() if (each := rank.departure))
+        if all(process.wait.is_joining for process in members) and not any(failed):
+            yield from _why_not(job, world, members)
+    if waiting and not job.live.ranks:
+        yield from _why_not(job, World(Source.LIVE), waiting)
+
+
+def _why_not(job: Job, world: World, waiting: list[JobProcess]) -> Iterator[Hypothesis]:
+    places = {process: process.meeting_place or Rendezvous(address=process.rendezvous) for process in waiting}
     location = locate(waiting[0].wait.thread.frames)
-    ours = {process.pid for process in graph.processes if not process.now.outside}
+    ours = {process.pid for process in job.live.processes if not process.now.outside}
+    present = {process.rank for process in world.processes}
     lost = [process for process, place in places.items() if _unanswered(process, place)]
     foreign = [a for a, place in places.items() if place.listening and place.listener not in ours]
     if lost:
@@ -43,15 +65,15 @@ def _why_not(graph: Graph, world: World, waiting: list[JobProcess]) -> Iterator[
         )
         summary = f"{verb(who(lost), 'keeps')} dialling the rendezvous at {place.address}, but {why}"
         found = Hypothesis(
-            "rendezvous-unreachable", summary, lost, locate(lost[0].wait.thread.frames), firm=True
-        )
+            "rendezvous-unreachable", summary, lost, locate(lost[0].wait.thread.frames)
+        ).firm()
         if others := sorted({p.address for p in places.values()} - {place.address}):
             found.because("environment", f"Other ranks use {', '.join(others)}.")
-        elif 0 not in world.ranks:
+        elif 0 not in present:
             found.because("processes", "Rank 0, which opens that port, is not among this job's processes.")
         found.details["address"] = place.address
         yield found
-    elif foreign and (0 in world.ranks or not _is_torch(places[foreign[0]])):
+    elif foreign and (0 in present or not _is_torch(places[foreign[0]])):
         place = places[foreign[0]]
         holder = (
             f"{place.listener_name} (pid {place.listener})"
@@ -63,18 +85,14 @@ def _why_not(graph: Graph, world: World, waiting: list[JobProcess]) -> Iterator[
             f"the rendezvous port of {place.address} belongs to {holder}",
             [],
             location,
-            firm=True,
-        )
+        ).firm()
         found.details["port"] = place.address.rpartition(":")[2]
-        found.doubtful = 0 not in world.ranks and not place.listener
-        yield found
-    elif world.size and (missing := world.everyone - world.ranks.keys()):
-        yield _missing(graph, world, waiting, missing, list(places.values()))
+        yield found.doubtful(0 not in present and not place.listener)
+    elif world.size and (missing := world.everyone - present):
+        yield _missing(job, world, waiting, missing, list(places.values()))
     elif not world.size:
         summary = "the launcher waits for other nodes to join"
-        yield Hypothesis(
-            "missing-ranks", summary, [], None, doubtful=not all(map(_is_loopback, places.values()))
-        )
+        yield Hypothesis("missing-ranks", summary).doubtful(not all(map(_is_loopback, places.values())))
     else:
         sizes = sorted({process.world_size or 0 for process in waiting})
         summary = f"all {world.size} ranks are in init_process_group, and cannot connect to each other"
@@ -87,7 +105,7 @@ def _why_not(graph: Graph, world: World, waiting: list[JobProcess]) -> Iterator[
             )
         else:
             dialling = [s for process in waiting for s in process.now.sockets if s.state == "SYN_SENT"]
-            found = Hypothesis("wrong-interface", summary, [], location, doubtful=not dialling)
+            found = Hypothesis("wrong-interface", summary, [], location).doubtful(not dialling)
             yield found.because("TCP", f"{dialling[0].remote[0]} does not answer.") if dialling else found
 
 
@@ -105,35 +123,35 @@ def _is_torch(place: Rendezvous) -> bool:
 
 
 def _is_loopback(place: Rendezvous) -> bool:
-    return place.address.startswith(("127.", "localhost:", "[::1]", "::1"))
+    return is_loopback(split_address(place.address)[0])
 
 
 def _missing(
-    graph: Graph, world: World, waiting: list[JobProcess], missing: frozenset[int], places: list[Rendezvous]
+    job: Job, world: World, waiting: list[JobProcess], missing: frozenset[int], places: list[Rendezvous]
 ) -> Hypothesis:
     summary = (
-        f"{name_ranks(missing)} never joined: the world size is {world.size}, and {len(world.ranks)} came"
+        f"{name_ranks(missing)} never joined: the world size is {world.size}, and {len(world.processes)} came"
     )
-    found = Hypothesis("missing-ranks", summary, ranks=sorted(missing), firm=True)
+    found = Hypothesis("missing-ranks", summary, ranks=sorted(missing)).firm()
     found.because(
         "stack",
         f"{verb(who(waiting), 'waits')} in init_process_group at {waiting[0].rendezvous or 'its store'}.",
     )
     if world.twins:
         found.because("environment", f"More than one process claims to be {who(world.twins)}.")
-    if gone := missing & world.departed.keys():
+    if gone := missing & world.ranks.keys():
         found.because("processes", f"{name_ranks(gone)} started, and exited without joining.")
-    ours = {process.pid for process in graph.processes}
+    ours = {process.pid for process in job.live.processes}
     alone = all(
         (_is_loopback(place) and not place.outside_clients and place.listener in ours)
         or (place.address.startswith("file://") and place.local)
         for place in places
     )
-    if not (alone or graph.watch.complete or missing <= world.departed.keys()):
+    if not (alone or (job.watch and job.watch.complete) or missing <= world.ranks.keys()):
         found.summary = (
             f"{verb(who(waiting), 'waits')} for ranks that cannot be seen "
             f"from here, in a world of {world.size}"
         )
-        found.ranks, found.doubtful = [], True
+        found.doubtful().ranks = []
         found.fixes = [Fix("To see every node, give each the same folder: unhang run --shared-dir DIR.")]
     return found

@@ -1,28 +1,20 @@
 """Why the nodes of a job have not met."""
 
-import re
 from collections import Counter
 
-from unhang.facts.job.cluster import (
-    agents,
-    is_loopback,
-    name_hosts,
-    own_processes,
-    plain_address,
-)
+from unhang.facts.job.model import Job
 from unhang.facts.job.processes import JobProcess
-from unhang.model.frames import locate
+from unhang.facts.job.cluster import is_loopback, name_hosts, own_processes, plain_address
 from unhang.model.report import Fix
-from unhang.rules.cluster.view import View
-from unhang.rules.live.found import Hypothesis, verb, who
+from unhang.rules.hypothesis import Hypothesis
+from unhang.rules.words import verb, who
 
-FAILED_MESH = re.compile(r"connectFullMesh failed[^\n]{0,400}?remote=\[([0-9a-f.:]+)\]")
 FROM_HOST_NAME = "Without GLOO_SOCKET_IFNAME, Gloo offers the address of its host's name; see /etc/hosts."
 
 
-def different_rendezvous(view: View) -> Hypothesis | None:
+def different_rendezvous(job: Job, joining: list[JobProcess]) -> Hypothesis | None:
     """Some cannot connect, and were given another address than the node that listens."""
-    places = {process: view.graph.rendezvous(process) for process in view.joining}
+    places = {process: process.meeting_place for process in joining}
     host = next(((a.node.host, p.address) for a, p in places.items() if p and p.listening), None)
     if host is None:
         return None
@@ -46,26 +38,26 @@ def different_rendezvous(view: View) -> Hypothesis | None:
     return found
 
 
-def wrong_interface(view: View) -> Hypothesis | None:
+def wrong_interface(job: Job, joining: list[JobProcess]) -> Hypothesis | None:
     """The rendezvous works, and the addresses that the ranks swapped through it do not."""
     working = Counter(
         name
-        for node in view.nodes
+        for node in job.cluster.nodes
         for process in own_processes(node)
         for socket in process.sockets
         if socket.state == "ESTABLISHED"
-        for host, name in view.owners.get(plain_address(socket.remote[0]), [])
+        for host, name in job.cluster.owners.get(plain_address(socket.remote[0]), [])
         if host != node.host
     )
     if not working:
         return None
     good = working.most_common(1)[0][0]
-    ranks = [process for process in view.joining if process.rank is not None]
-    dialling = [link for link in view.dead if link.opening and link.address in view.owners]
+    ranks = [process for process in joining if process.rank is not None]
+    dialling = [link for link in job.cluster.dead_links if link.opening and link.address in job.cluster.owners]
     hidden = [process for process in ranks if _listens_only_on_loopback(process)]
     if dialling:
         link = dialling[0]
-        host, name = view.owners[link.address][0]
+        host, name = job.cluster.owners[link.address][0]
         if name == good:
             summary = (
                 f"the rendezvous works, but {link.host} cannot connect to the ranks' own ports on {host}"
@@ -84,27 +76,11 @@ def wrong_interface(view: View) -> Hypothesis | None:
         found.because("TCP", f"They listen only there. {FROM_HOST_NAME}")
     else:
         return None
-    found.fixes = [_use(good, "over which the rendezvous works")]
+    found.fixes = [use_interface(good, "over which the rendezvous works")]
     return found
 
 
-def offered_loopback(view: View) -> Hypothesis | None:
-    """A rank was told to reach a peer on another machine at a loopback address, and gave up."""
-    if len({member.host for member in view.members}) < 2:
-        return None
-    for node in view.nodes:
-        for agent in agents(node):
-            found = agent.error and FAILED_MESH.search(agent.error.message)
-            if agent.error and found and is_loopback(found[1]):
-                summary = f"rank {agent.rank} on {node.host} was told to reach another node at {found[1]}"
-                found = Hypothesis("wrong-interface", summary, ranks=[], location=locate(agent.error.frames))
-                names = set.intersection(*(set(member.interfaces) for member in view.members)) - {"lo"}
-                found.fixes = [_use(names.pop(), "which every node has")] if len(names) == 1 else []
-                return found.because("exception", f"The connection was refused. {FROM_HOST_NAME}")
-    return None
-
-
-def _use(interface: str, why: str) -> Fix:
+def use_interface(interface: str, why: str) -> Fix:
     return Fix(
         f"Use {interface}, {why}.", env={"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
     )
@@ -117,35 +93,35 @@ def _listens_only_on_loopback(process: JobProcess) -> bool:
     return making_group and bool(own) and all(map(is_loopback, own))
 
 
-def too_few(view: View, already_sure: bool) -> Hypothesis | None:
-    step, count = view.step, len(view.members)
-    launch = next((member.launch for member in view.members if member.launch and member.launch.nodes), None)
-    here = {process.rank for process in view.graph.ranks}
-    size = max((member.world_size or 0 for member in view.members), default=0)
+def too_few(job: Job, joining: list[JobProcess], already_sure: bool) -> Hypothesis | None:
+    step, count = job.cluster.step, len(job.cluster.members)
+    launch = next((member.launch for member in job.cluster.members if member.launch and member.launch.nodes), None)
+    here = {process.rank for process in job.live.ranks}
+    size = max((member.world_size or 0 for member in job.cluster.members), default=0)
     if launch and launch.nodes and not size:
         wanted, short = f"{launch.nodes} nodes", launch.nodes > count
-        per_node, places = launch.per_node or 1, {m.launch.node_rank for m in view.members if m.launch}
+        per_node, places = launch.per_node or 1, {m.launch.node_rank for m in job.cluster.members if m.launch}
         absent = [] if None in places else [n for n in range(launch.nodes) if n not in places]
         ranks = [node * per_node + local for node in absent for local in range(per_node)]
     else:
         ranks = [rank for rank in range(size) if rank not in here]
-        wanted, short = f"{size} ranks", bool(ranks) and all(member.ranks for member in view.members)
-    if not short or not view.members:
+        wanted, short = f"{size} ranks", bool(ranks) and all(member.ranks for member in job.cluster.members)
+    if not short or not job.cluster.members:
         return None
     if step and step.tasks > 1:
-        if not view.watch.complete:
+        if not (job.watch and job.watch.complete):
             return None
         summary = f"the job waits for {wanted}, but srun started {step.tasks} tasks"
         fix = Fix("Make srun's --nodes and --ntasks agree with --nnodes or the world size.")
-    elif not _nobody_else_came(view):
+    elif not _nobody_else_came(job, joining):
         return None
     elif step and not step.step:
-        summary = f"the job waits for {wanted}, but was started once, on {view.members[0].host}, without srun"
+        summary = f"the job waits for {wanted}, but was started once, on {job.cluster.members[0].host}, without srun"
         fix = Fix("A batch script runs on its first node only. Put srun before the command.")
     elif already_sure:
         return None
     else:
-        hosts = name_hosts(member.host for member in view.members)
+        hosts = name_hosts(member.host for member in job.cluster.members)
         summary = f"the job waits for {wanted}, and only {count} started, on {hosts}"
         fix, ranks = Fix("Start the job on every node, with the same rendezvous and --shared-dir."), []
     found = Hypothesis("missing-ranks", summary, ranks=ranks, fixes=[fix])
@@ -154,22 +130,22 @@ def too_few(view: View, already_sure: bool) -> Hypothesis | None:
     return found
 
 
-def _nobody_else_came(view: View) -> bool:
+def _nobody_else_came(job: Job, joining: list[JobProcess]) -> bool:
     """The rendezvous is in sight, and only those who report are connected to it."""
-    if view.watch.attached or view.is_blind:
+    if job.watch and job.watch.attached:
         return False
-    for process in view.joining:
-        place = view.graph.rendezvous(process)
+    for process in joining:
+        place = process.meeting_place
         if place and place.listening:
             return place.outside_clients == 0 or (
-                len(view.members) > 1 and _only_members_dial(view, place.address)
+                len(job.cluster.members) > 1 and _only_members_dial(job, place.address)
             )
     return False
 
 
-def _only_members_dial(view: View, address: str) -> bool:
+def _only_members_dial(job: Job, address: str) -> bool:
     port = address.rpartition(":")[2]
-    sockets = [s for node in view.nodes for process in own_processes(node) for s in process.sockets]
+    sockets = [s for node in job.cluster.nodes for process in own_processes(node) for s in process.sockets]
     ours = {(plain_address(s.local[0]), s.local[1]) for s in sockets}
     callers = [s.remote for s in sockets if s.state == "ESTABLISHED" and str(s.local[1]) == port]
     return all((plain_address(host), number) in ours for host, number in callers)

@@ -127,8 +127,9 @@ def _departed(gone: Departure, top: Hypothesis | None) -> ProcessRow:
         doing = f"ended by {signal_name(-code)}" if code and code < 0 else "exited" if gone.agent.exiting else "ended"
     frames = error.frames if error else []
     location = locate(frames) or (top.location if top and culprit else None)
-    where = {"rank": gone.rank, "host": gone.node.host, "pid": gone.agent.pid}
-    return ProcessRow(**where, location=location, doing=doing, culprit=culprit, stack=_locations(frames))  # type: ignore[arg-type]
+    row = ProcessRow(rank=gone.rank, host=gone.node.host, pid=gone.agent.pid, doing=doing, culprit=culprit)
+    row.location, row.stack = location, _locations(frames)
+    return row
 
 
 def _locations(stack: Stack) -> list[Location]:

@@ -56,7 +56,8 @@ def stalls(world: World) -> Iterator[Hypothesis]:
 
 def find_ends(world: World) -> Ends:
     waits, found = world.waits, Ends()
-    ends = {number for each in waits.stuck for number in each.awaited} - waits.blocked.keys()
+    awaited = {number for each in waits.stuck for number in each.awaited}
+    ends = awaited - waits.blocked.keys()
     found.add({n: _why_halted(world, n) for n in world.halted if n in ends}, sure=True)
     if world.watched:  # The rules for processes speak for the rest.
         return found
@@ -67,10 +68,7 @@ def find_ends(world: World) -> Ends:
     found.add(idle, sure=(not blind or len(idle) == 1) and not found.outnumbered)
     _add_missing(world, found)
     _add_unseen_members(world, found)
-    lagging = {n: lag for n, lag in world.laggards.items() if n in ends.union(waits.blocked) & waits.awaited}
-    behind = {number: lag for number, lag in lagging.items() if number not in found.sure}
-    awaited = {number for each in waits.stuck for number in each.awaited}
-    behind = {number: lag for number, lag in behind.items() if number in awaited}
+    behind = {n: lag for n, lag in world.laggards.items() if n in awaited and n not in found.sure}
     few = all(2 * len(behind) < len(lag.twin.group.members) for lag in behind.values())
     alone = not found.sure and not found.maybe and ends.issuperset(behind)
     found.add(dict.fromkeys(behind, STOPPED), sure=few and alone and not only_leaders(behind))

@@ -3,91 +3,114 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
+from unhang.facts.job.model import Job
 from unhang.facts.job.processes import JobProcess
-from unhang.facts.job.departures import Departure
-from unhang.facts.live.graph import Graph
-from unhang.facts.live.waits import ON_PEERS, Wait, classify, is_exiting
+from unhang.facts.job.waits import ON_LOCK_FILES, Wait, WaitKind
 from unhang.model.frames import is_user, locate
 from unhang.model.ranks import name_ranks
 from unhang.model.report import Fix
-from unhang.rules.live.failures import is_own_fault, left_early, lingering, raised
-from unhang.rules.live.found import Hypothesis, at, stuck_at
-from unhang.rules.live.threads import blocked_threads
+from unhang.rules.collectives import has_finished
+from unhang.rules.crashes import is_own_fault, lingering, raised
+from unhang.rules.hypothesis import Hypothesis, Settles, Strength
+from unhang.rules.threads import blocked_threads, stuck_at
+from unhang.rules.words import at, sentence
 
-MOST_SUSPECTS = 64
+MOST_HYPOTHESES = 64
 
 
-def stuck(graph: Graph) -> Iterator[Hypothesis]:
-    idle = [process for process in graph.roots if not process.wait.on_peers]
-    awaited = [process for process in idle if graph.is_awaited(process)]
+def stuck(job: Job) -> Iterator[Hypothesis]:
+    idle = [process for process in job.live.roots if not process.wait.on_peers]
+    awaited = [process for process in idle if job.live.is_awaited(process)]
     alike: dict[object, list[Hypothesis]] = defaultdict(list)
     for process in awaited or idle:
-        if found := examine(graph, process, set()):
+        if found := examine(job, process, set()):
             alike[found.cause, found.location].append(found)
-    for first, *others in list(alike.values())[:MOST_SUSPECTS]:
+    for first, *others in list(alike.values())[:MOST_HYPOTHESES]:
         if others:
             first.blamed += [process for other in others for process in other.blamed]
-            first.proven = first.proven and all(other.proven for other in others)
+            if first.certain and not all(other.certain for other in others):
+                first.certain, first.strength, first.settles = False, Strength.OBSERVED, Settles.AFTER_SHORT_STALL
             if len(first.blamed_ranks()) > 1:
                 first.because("stack", f"The same holds for {name_ranks(first.blamed_ranks())}.")
-        yield first
+        blamed = first.blamed_ranks()
+        if first.ranks is None and len(blamed) > 1 and any(len(blamed) == world.size for world in job.worlds):
+            first.ranks = []  # No rank stands out.
+        # A rank that polls or reads may be waiting for work on a machine that cannot be seen from here.
+        yield first.doubtful(job.live.has_unseen_ranks and first.settles is Settles.AFTER_FULL_STALL)
 
 
-def examine(graph: Graph, process: JobProcess, seen: set[JobProcess]) -> Hypothesis | None:
+def slow_rank(job: Job) -> Iterator[Hypothesis]:
+    """Work is a fault only once the others have timed out, or the user's --max-busy has passed."""
+    watch, live = job.watch, job.live
+    overdue = watch is not None and watch.max_busy_s is not None and watch.still_s >= watch.max_busy_s
+    if not watch or not live.working or not (overdue or job.timed_out):
+        return
+    awaited = [process for process in live.working if live.is_awaited(process)] or live.working
+    process = awaited[0].owner or awaited[0]
+    frames = process.wait.thread.frames
+    found = Hypothesis("slow-rank", f"{process.name} is still working, at {at(frames)}", awaited, locate(frames))
+    found.strength, found.settles, found.despite_work = Strength.SECONDARY, Settles.AT_ONCE, True
+    found.because("process", f"{sentence(awaited[0].name)} is {awaited[0].work}.")
+    if overdue:
+        found.because("option", f"Nothing has moved for longer than --max-busy {watch.max_busy_s:g}.")
+    yield found
+
+
+def examine(job: Job, process: JobProcess, seen: set[JobProcess]) -> Hypothesis | None:
     """Follow a process's wait to whatever is at the end of it. None where another rule speaks for it."""
     seen.add(process)
     wait = process.wait
-    if wait.kind == "stopped":
-        return _stopped(graph, process, wait)
-    if crashed := lingering(graph, process):
+    if wait.kind is WaitKind.STOPPED:
+        return _stopped(job, process, wait)
+    if crashed := lingering(process):
         return crashed
-    if wait.kind in ("build-lock", "file-lock", "serve") and not is_exiting(process):
+    if wait.kind in (*ON_LOCK_FILES, WaitKind.SERVE) and not process.is_exiting:
         return None
-    if wait.kind in ON_PEERS:
+    if wait.kind is WaitKind.GPU and wait.spins and process.uses_data_parallel:
+        return None
+    if wait.on_peers:
         return _inherited_group(process, wait)
-    if wait.kind == "loader":
-        return _loader(graph, process, wait, seen)
-    if wait.kind == "input":
+    if wait.kind is WaitKind.BATCH:
+        return _loader(job, process, wait, seen)
+    if wait.kind is WaitKind.INPUT:
         return _prompt(process, wait)
-    if is_exiting(process) and process.now.is_python:
-        return _exit(graph, process, wait)
-    if wait.kind in ("child", "shared") or not process.now.is_python:
+    if process.is_exiting and process.now.is_python:
+        return _exit(job, process, wait)
+    if wait.kind in (WaitKind.CHILD, WaitKind.OTHER_PROCESS) or not process.now.is_python:
         below = [
-            child for child in graph.awaited_processes(process) if child not in seen and child.parent is process
+            child for child in job.live.awaited_processes(process) if child not in seen and child.parent is process
         ]
-        found = [examine(graph, child, seen) for child in below]
+        found = [examine(job, child, seen) for child in below]
         telling = [
             found for found in found if found and (found.location or found.cause != "rank-stalled")
         ]
         if telling and (
-            wait.kind == "child" or telling[0].cause != "rank-stalled" or not process.now.is_python
+            wait.kind is WaitKind.CHILD or telling[0].cause != "rank-stalled" or not process.now.is_python
         ):
-            best = min(telling, key=lambda found: (found.cause == "rank-stalled", not found.firm))
+            best = min(telling, key=lambda found: (found.cause == "rank-stalled", found.settles))
             if not (best.location and is_user(best.location.file)):
                 best.location = locate(wait.thread.frames) or best.location
             return best
         if found and None in found:
             return None
-    if not graph.is_awaited(process) and any(classify(process, t).kind == "serve" for t in process.python_threads):
+    if not job.live.is_awaited(process) and any(each.kind is WaitKind.SERVE for each in process.waits):
         return None  # A service whose main thread only keeps it alive.
     return (
-        _in_a_handler(graph, process, wait)
+        _in_a_handler(job, process, wait)
         or blocked_threads(process, wait)
-        or _io(graph, process, wait)
-        or _stalled(graph, process, wait)
+        or _io(process, wait)
+        or _stalled(job, process, wait)
     )
 
 
-def _in_a_handler(graph: Graph, process: JobProcess, wait: Wait) -> Hypothesis | None:
+def _in_a_handler(job: Job, process: JobProcess, wait: Wait) -> Hypothesis | None:
     """An error was caught, and the handler sleeps for good. A loop that retries would wake."""
     error = wait.thread.handling
     if (
         error is None
-        or not graph.is_awaited(process)
+        or not job.live.is_awaited(process)
         or not process.slept_through(wait.thread)
-        or wait.kind == "io"
+        or wait.kind is WaitKind.IO
     ):
         return None
     if not is_own_fault(error) or not error.frames or not is_user(error.frames[-1].file):
@@ -99,7 +122,7 @@ def _in_a_handler(graph: Graph, process: JobProcess, wait: Wait) -> Hypothesis |
     return found.because("stack", f"The handler waits at {at(wait.thread.frames)}.")
 
 
-def _stopped(graph: Graph, process: JobProcess, wait: Wait) -> Hypothesis:
+def _stopped(job: Job, process: JobProcess, wait: Wait) -> Hypothesis:
     by = "a debugger" if process.now.traced else "a signal such as SIGSTOP"
     found = stuck_at("rank-stopped", f"{process.name} is suspended, by {by}", process, wait)
     found.fixes = (
@@ -107,7 +130,7 @@ def _stopped(graph: Graph, process: JobProcess, wait: Wait) -> Hypothesis:
         if process.now.traced
         else [Fix("Resume it.", ["kill", "-CONT", str(process.pid)])]
     )
-    found.regardless = graph.is_awaited(process)
+    found.despite_work = job.live.is_awaited(process)
     return found.because("process", f"Process {process.pid} is in state {process.now.state}.")
 
 
@@ -124,7 +147,7 @@ def _prompt(process: JobProcess, wait: Wait) -> Hypothesis:
 
 
 def _inherited_group(process: JobProcess, wait: Wait) -> Hypothesis | None:
-    if process.communicates or not process.now.forked or wait.kind == "init":
+    if process.communicates or not process.now.forked or wait.is_joining:
         return None
     return stuck_at(
         "fork-unsafe",
@@ -134,7 +157,7 @@ def _inherited_group(process: JobProcess, wait: Wait) -> Hypothesis | None:
     )
 
 
-def _loader(graph: Graph, process: JobProcess, wait: Wait, seen: set[JobProcess]) -> Hypothesis | None:
+def _loader(job: Job, process: JobProcess, wait: Wait, seen: set[JobProcess]) -> Hypothesis | None:
     workers = [each for each in process.descendants() if each.role == "worker" or each.pid in wait.pids]
     # A worker with nothing to do waits for its next index, in torch's own loop.
     fetching = [worker for worker in workers if _is_fetching(worker) or worker.now.state == "T"]
@@ -152,7 +175,7 @@ def _loader(graph: Graph, process: JobProcess, wait: Wait, seen: set[JobProcess]
             "stack", f"Its {len(workers)} workers are idle or cannot be read. One may have printed an error."
         )
     worker = min(fetching, key=lambda each: each.pid not in wait.pids[:1])
-    inner = examine(graph, worker, seen)
+    inner = examine(job, worker, seen)
     if inner is None or inner.cause in ("fork-unsafe", "rank-stopped", "waiting-for-input"):
         return inner
     held = worker.wait
@@ -161,12 +184,12 @@ def _loader(graph: Graph, process: JobProcess, wait: Wait, seen: set[JobProcess]
         f"{process.name} waits for a batch from a DataLoader worker that is blocked",
         worker,
         held,
-        inner.firm,
+        inner.settles is not Settles.AFTER_FULL_STALL,
     )
     in_own_code = inner.location is not None and is_user(inner.location.file)
     found.location = inner.location if in_own_code else locate(wait.thread.frames)
     found.evidence = []
-    found.because("stack", f"{inner.summary[:1].upper()}{inner.summary[1:]}.")
+    found.because("stack", f"{sentence(inner.summary)}.")
     found.evidence += inner.evidence
     return found
 
@@ -177,23 +200,20 @@ def _is_fetching(worker: JobProcess) -> bool:
     return any(frame.function == "fetch" or is_user(frame.file) for frame in inside)
 
 
-def _exit(graph: Graph, process: JobProcess, wait: Wait) -> Hypothesis:
-    peers = [rank.agent for rank in graph.ranks if rank.agent and graph.meetings(rank)]
-    if process.agent and process.rank is not None and graph.is_awaited(process):
-        gone = Departure(process.node, replace(process.agent, exiting=True), process.rank, None)
-        if skipped := left_early([gone], peers):  # That it cannot exit only keeps its peers from noticing.
-            skipped.blamed, skipped.firm = [process], True
-            return skipped
+def _exit(job: Job, process: JobProcess, wait: Wait) -> Hypothesis | None:
+    world = job.live.world_of.get(process)
+    if world and job.live.is_awaited(process) and has_finished(world.ranks[process.rank or 0]):
+        return None  # It has left early. That it cannot exit only keeps its peers from noticing.
     if wait.thread is not process.main:
         what = f"its thread {wait.thread.name or wait.thread.tid} is not a daemon and does not end"
-    elif wait.kind == "child":
+    elif wait.kind is WaitKind.CHILD:
         what = "it waits for a child process that does not end"
     else:
         what = "its clean-up does not return"
     found = stuck_at(
         "exit-hang", f"{process.name} has finished but cannot exit: {what}", process, wait, firm=not wait.timed
     )
-    if wait.kind == "child":
+    if wait.kind is WaitKind.CHILD:
         lines = (
             locate(child.main.frames)
             for child in process.children
@@ -203,9 +223,9 @@ def _exit(graph: Graph, process: JobProcess, wait: Wait) -> Hypothesis:
     return found
 
 
-def _io(graph: Graph, process: JobProcess, wait: Wait) -> Hypothesis | None:
+def _io(process: JobProcess, wait: Wait) -> Hypothesis | None:
     # Any program may idle in a read. One that cannot get rid of its output is stuck.
-    if wait.kind != "io" or not (process.now.is_python or wait.call == "write" or wait.thread.state == "D"):
+    if wait.kind is not WaitKind.IO or not (process.now.is_python or wait.call == "write" or wait.thread.state == "D"):
         return None
     call = wait.thread.syscall
     peer = next((s.remote for s in process.now.sockets if wait.target == f"socket:[{s.inode}]"), None)
@@ -215,7 +235,7 @@ def _io(graph: Graph, process: JobProcess, wait: Wait) -> Hypothesis | None:
     )
     found = stuck_at("stuck-io", f"{process.name} is blocked {doing} {target}", process, wait, firm=False)
     if call and call.name == "open" and call.target_kind == "fifo":
-        found.firm = True
+        found.firm()
         found.because("kernel", "It is a FIFO, and nothing has opened the other end.")
     elif wait.thread.state == "D":
         found.because(
@@ -228,8 +248,8 @@ def _io(graph: Graph, process: JobProcess, wait: Wait) -> Hypothesis | None:
     return found
 
 
-def _stalled(graph: Graph, process: JobProcess, wait: Wait) -> Hypothesis:
-    doing = {"sleep": "sleeps", "child": "waits for a child process", "shared": "waits for another process"}
+def _stalled(job: Job, process: JobProcess, wait: Wait) -> Hypothesis:
+    doing = {WaitKind.SLEEP: "sleeps", WaitKind.CHILD: "waits for a child process", WaitKind.OTHER_PROCESS: "waits for another process"}
     found = stuck_at(
         "rank-stalled",
         f"{process.name} {doing.get(wait.kind, 'does not move')}, and does no work",
@@ -237,11 +257,12 @@ def _stalled(graph: Graph, process: JobProcess, wait: Wait) -> Hypothesis:
         wait,
         firm=False,
     )
-    if wait.kind == "child" and process.children:
+    if wait.kind is WaitKind.CHILD and process.children:
         found.because("process", f"Its child is idle: {' '.join(process.children[0].now.argv)[:160]}")
     if wait.thread.frames and wait.thread.frames[0].loop:
         found.because("source", f"It polls: {wait.thread.frames[0].loop}")
     # With no counters, a slow loop that mostly sleeps looks the same, unless other ranks are kept waiting.
-    uncounted = not process.is_counted and not graph.is_awaited(process) and not process.slept_through(wait.thread)
-    found.doubtful = uncounted or wait.kind in ("gpu", "running")
+    uncounted = not process.is_counted and not job.live.is_awaited(process) and not process.slept_through(wait.thread)
+    found.strength = Strength.WHO
+    found.doubtful(uncounted or wait.kind in (WaitKind.GPU, WaitKind.RUNNING))
     return found.because("process", "It used no CPU, disk or network worth counting.")

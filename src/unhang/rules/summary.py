@@ -29,7 +29,7 @@ def busy_line(job: Job, watch: Watch) -> str:
         for each in waiting
         if each.agent and each.agent.moved and each.node.after
         for group in each.agent.groups
-        if group.timeout_s and group.name == each.wait.group
+        if group.timeout_s and group.name == (each.wait.group or "0")
     )
     if (soonest := min(timeouts, default=None)) and soonest[0] < TIMEOUT_NEAR * soonest[1]:
         line += f". Their timeout ends the job in {age(max(soonest[0], 0))}"

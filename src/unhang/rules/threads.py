@@ -3,9 +3,21 @@
 import re
 
 from unhang.facts.job.processes import JobProcess
-from unhang.facts.live.waits import ON_THREADS, Wait, classify
+from unhang.facts.job.waits import ON_THREADS, Wait, WaitKind
+from unhang.model.frames import is_user, locate
 from unhang.model.report import Fix
-from unhang.rules.live.found import Hypothesis, at, stuck_at
+from unhang.rules.hypothesis import Hypothesis
+from unhang.rules.words import at, quote
+
+
+def stuck_at(cause: str, summary: str, process: JobProcess, wait: Wait, firm: bool = True) -> Hypothesis:
+    """At the line of that wait, with any error that the process's threads have met."""
+    found = Hypothesis(cause, summary, [process], locate(wait.thread.frames)).firm(firm)
+    if (error := wait.thread.handling) and error.frames and is_user(error.frames[-1].file):
+        found.because("exception", f"It is handling {quote(error)}")
+    for error in process.agent.thread_errors if process.agent else []:
+        found.because("exception", f"Its thread {error.thread} died at {at(error.frames)} with {quote(error)}")
+    return found
 
 
 def blocked_threads(process: JobProcess, wait: Wait) -> Hypothesis | None:
@@ -24,7 +36,7 @@ def blocked_threads(process: JobProcess, wait: Wait) -> Hypothesis | None:
             "thread-deadlock",
             summary,
             process,
-            classify(process, gil),
+            next(each for each in process.waits if each.thread is gil),
             firm=bool(gil.syscall and gil.syscall.untimed),
         )
         found.fixes = [
@@ -40,20 +52,20 @@ def blocked_threads(process: JobProcess, wait: Wait) -> Hypothesis | None:
         and not process.slept_through(wait.thread)
     ):
         return None  # It polls.
-    waits = [classify(process, thread) for thread in [process.main, *process.user_threads]]
-    on_locks = [each for each in waits if each.kind == "lock"]
+    waits = [each for each in process.waits if each.thread is process.main or each.thread in process.user_threads]
+    on_locks = [each for each in waits if each.kind is WaitKind.LOCK]
     if inherited := _after_fork(process, wait, on_locks):
         return inherited
     frozen = all(
         each.kind in ON_THREADS and not each.timed and process.slept_through(each.thread) for each in waits
     )
-    sleepers = [each for each in waits if each.kind == "sleep"]
-    if wait.kind == "native" and not re.search(r"\.(get|join|wait)\(", wait.thread.frames[0].source):
+    sleepers = [each for each in waits if each.kind is WaitKind.SLEEP]
+    if wait.kind is WaitKind.NATIVE and not re.search(r"\.(get|join|wait)\(", wait.thread.frames[0].source):
         return None
     if (
-        wait.kind == "event"
+        wait.kind is WaitKind.EVENT
         and not frozen
-        and (wait.timed or any(each.kind == "io" for each in waits) or len(sleepers) > 1)
+        and (wait.timed or any(each.kind is WaitKind.IO for each in waits) or len(sleepers) > 1)
     ):
         return None
     if len(on_locks) > 1:
@@ -61,7 +73,7 @@ def blocked_threads(process: JobProcess, wait: Wait) -> Hypothesis | None:
     else:
         summary = (
             f"{process.name} waits for "
-            f"{'a lock' if wait.kind == 'lock' else 'an event or a queue'} that no thread will release"
+            f"{'a lock' if wait.kind is WaitKind.LOCK else 'an event or a queue'} that no thread will release"
         )
     found = stuck_at("thread-deadlock", summary, process, wait, firm=frozen or len(on_locks) > 1)
     for each in waits[:4]:
@@ -71,7 +83,7 @@ def blocked_threads(process: JobProcess, wait: Wait) -> Hypothesis | None:
             f"{at(each.thread.frames)}{'' if each.timed else ', with no timeout'}.",
         )
     # Any thread at all, even a library's, could release a plain lock.
-    found.proven = (
+    return found.proven(
         frozen
         and bool(on_locks)
         and all(
@@ -80,7 +92,6 @@ def blocked_threads(process: JobProcess, wait: Wait) -> Hypothesis | None:
             if t.name != "tqdm_monitor"
         )
     )
-    return found
 
 
 def _after_fork(process: JobProcess, wait: Wait, on_locks: list[Wait]) -> Hypothesis | None:
@@ -91,9 +102,9 @@ def _after_fork(process: JobProcess, wait: Wait, on_locks: list[Wait]) -> Hypoth
         if process.agent
         else bool(process.parent and process.parent.user_threads)
     )
-    if wait.kind == "lock" and had_threads:
+    if wait.kind is WaitKind.LOCK and had_threads:
         what = "a lock that was held when it was forked"
-    elif wait.kind == "native" and not re.search(r"\.(get|join|wait)\(", wait.thread.frames[0].source):
+    elif wait.kind is WaitKind.NATIVE and not re.search(r"\.(get|join|wait)\(", wait.thread.frames[0].source):
         what = "a thread pool, such as OpenMP's, whose threads did not survive the fork"
     else:
         return None

@@ -94,6 +94,7 @@ class Call:
     created: float = 0.0  # The node's wall clock.
     timeout_s: float = 0.0
     tag: str = ""  # What else an unnumbered call must share with its counterpart.
+    provisional: bool = False  # Its thread has begun it, but it is not yet recorded, so cannot be compared.
     quote: Evidence | None = None  # The line of a log that shows it.
 
     @property
@@ -148,7 +149,7 @@ def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 def disagreeing(calls: Iterable[Call]) -> list[list[Call]]:
     """The sides into which the calls fall, compared as the backend does. Empty if none conflict."""
-    alike = group_by((call for call in calls if call.op), lambda call: (call.op, call.sizes, call.dtypes))
+    alike = group_by((call for call in calls if not call.provisional), lambda call: (call.op, call.sizes, call.dtypes))
     if len(alike) < 2:
         return []
     # Only what all of them know is compared.

@@ -28,6 +28,11 @@ class Departure:
         return self.exit_code in (-SIGABRT, 128 + SIGABRT) and self.agent.nccl_progress > 0 and not self.agent.error
 
     @property
+    def finished(self) -> bool:
+        """Its program came to its end, without an error."""
+        return self.agent.exiting and not self.agent.error and not self.abrupt
+
+    @property
     def failed_at(self) -> float:
         return self.agent.error.at if self.agent.error else self.agent.written
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from unhang.facts.job.calls import UNKNOWN, Call, disagreeing
+from unhang.facts.job.calls import DESTROY, Call, disagreeing
 from unhang.facts.job.ranks import Presence, Rank
 
 
@@ -42,7 +42,8 @@ def one_stream(call: Call) -> Hashable:
 
 def own_streams(call: Call) -> Hashable:
     """Only the order that holds even for asynchronous calls: within a group, and for each peer."""
-    return (call.group, call.p2p and call.peer) if call.seq is not None else call
+    flushes = call.op == DESTROY and call.group.backend == "nccl"
+    return (call.group, call.peer) if call.seq is not None or flushes else call
 
 
 class WaitGraph:
@@ -163,7 +164,7 @@ def _awaited_by(matched: object) -> set[int]:
 
 def _needs_one_of(matched: MatchedCall, ranks: set[int]) -> bool:
     call = matched.call
-    if call.is_blind or (call.seq is None and not call.p2p) or call.op == UNKNOWN:
+    if call.is_blind or (call.seq is None and not call.p2p):
         # Any of those that it awaits may be the one that ends it, since a stack gives no sure members.
         return bool(matched.awaited) and not matched.unknown and matched.awaited <= ranks
     return not matched.awaited.isdisjoint(ranks)

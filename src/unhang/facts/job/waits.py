@@ -49,6 +49,7 @@ class Wait:
     thread: Thread = field(default_factory=Thread)  # Blank unless the job is live.
     call: str = ""  # The communication or system call, as the program names it.
     op: str = ""  # "send" or "recv", where that call comes down to one.
+    group: str = ""  # The name of that call's group, where its frames tell.
     target: str = ""  # A lock's path, or what a read or write is on.
     pids: list[int] = field(default_factory=list)
     spins: bool = False  # Its CPU time is only the cost of waiting.
@@ -79,7 +80,7 @@ def wait_in(stack: Stack) -> Wait | None:
         return Wait(WaitKind.BUILD_LOCK, spins=True)
     if any("filelock" in frame.file and "acquire" in frame.function for frame in stack[:8]):
         return Wait(WaitKind.FILE_LOCK, spins=True)
-    if passes(stack, "dataloader.py", "_try_get_data", "_get_data", "_get_batch", depth=9):
+    if passes(stack, "dataloader.py", "_try_get_data", "_get_data", "_get_batch"):
         return Wait(WaitKind.BATCH)
     if passes(stack, "", "next_rendezvous") or passes(stack, C10D, JOIN):
         return Wait(WaitKind.IN_CALL, call=JOIN, spins=True)

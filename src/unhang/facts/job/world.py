@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from unhang.facts.job import anomalies
-from unhang.facts.job.calls import Call, ProcessGroup
+from unhang.facts.job.calls import JOIN, Call, ProcessGroup
 from unhang.facts.job.processes import JobProcess
 from unhang.facts.job.ranks import Presence, Rank, Source
-from unhang.facts.job.wait_graph import WaitGraph
+from unhang.facts.job.wait_graph import MatchedCall, WaitGraph
 
 
 @dataclass(eq=False)
@@ -94,6 +94,12 @@ class World:
     @cached_property
     def waits(self) -> WaitGraph:
         return WaitGraph(self.ranks, self.halted)
+
+    def cannot_do_without(self, matched: MatchedCall) -> bool:
+        """Whether the call surely needs the ranks that it awaits, and no launcher will start them again."""
+        call = matched.call
+        exact = not call.is_blind and (call.seq is not None or call.p2p or call.op == JOIN)
+        return exact and not any(process.restarts_remain for process in self.processes)
 
     @cached_property
     def waiting(self) -> list[Rank]:

@@ -1,6 +1,6 @@
 """Causes in extension builds and file locks."""
 
-from unhang.model.causes.cause import BUILDS, Cause
+from unhang.model.causes.cause import DOCTOR, KERNEL_LOG, PROBE, BUILDS, Cause
 
 CAUSES = (
     Cause(
@@ -14,6 +14,9 @@ CAUSES = (
             "torch_extensions, and start the job again.",
         ),
         messages=("Setting up PyTorch plugin", "Using ... as PyTorch extensions root", "file_baton.py"),
+        explains=('launcher-signalled', 'exit-hang', 'collective-mismatch'),
+        comes_first=True,
+        next_check=DOCTOR,
     ),
     Cause(
         "extension-build-race",
@@ -31,6 +34,7 @@ CAUSES = (
             "No such file or directory: '.../torch_extensions/.../lock'",
             ".so: file too short",
         ),
+        blames_a_rank=True,
     ),
     Cause(
         "stale-extension-cache",
@@ -57,6 +61,7 @@ CAUSES = (
             "nvcc fatal : Unsupported gpu architecture",
             "fatal error: Python.h: No such file or directory",
         ),
+        next_check=DOCTOR,
     ),
     Cause(
         "file-lock-held",
@@ -84,5 +89,6 @@ CAUSES = (
             "filesystem mounted with flock.",
         ),
         messages=("No locks available", "FileSystem does not appear to support flock"),
+        explains=('file-lock-held', 'exit-hang'),
     ),
 )

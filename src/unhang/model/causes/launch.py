@@ -1,6 +1,6 @@
 """Causes in how the job was launched."""
 
-from unhang.model.causes.cause import LAUNCH, Cause
+from unhang.model.causes.cause import DOCTOR, KERNEL_LOG, PROBE, LAUNCH, Cause
 
 CAUSES = (
     Cause(
@@ -13,6 +13,7 @@ CAUSES = (
             "start no more ranks on a node than it has GPUs.",
         ),
         messages=("Duplicate GPU detected",),
+        blames_a_rank=True,
     ),
     Cause(
         "invalid-device",
@@ -24,6 +25,7 @@ CAUSES = (
             "rank.",
         ),
         messages=("invalid device ordinal",),
+        blames_a_rank=True,
     ),
     Cause(
         "port-in-use",
@@ -40,6 +42,7 @@ CAUSES = (
             "Address already in use",
             "Only one usage of each socket address",
         ),
+        explains=('missing-ranks', 'rendezvous-unreachable'),
     ),
     Cause(
         "rendezvous-unreachable",
@@ -52,6 +55,7 @@ CAUSES = (
             " can reach them.",
         ),
         messages=("The client socket has timed out after", "The client socket has failed to connect"),
+        at_launch=True,
     ),
     Cause(
         "missing-ranks",
@@ -67,6 +71,7 @@ CAUSES = (
             "Timed out initializing process group in store based barrier",
             "Waiting in store based barrier to initialize process group",
         ),
+        at_launch=True,
     ),
     Cause(
         "launcher-signalled",
@@ -90,5 +95,6 @@ CAUSES = (
             " be.",
         ),
         messages=("No route to host", "NODE_FAIL"),
+        explains=('infiniband-fault', 'launcher-signalled', 'wrong-interface', 'missing-ranks'),
     ),
 )

@@ -1,6 +1,6 @@
 """Causes in the machine, its driver and its libraries."""
 
-from unhang.model.causes.cause import MACHINE, Cause
+from unhang.model.causes.cause import DOCTOR, KERNEL_LOG, PROBE, MACHINE, Cause
 
 CAUSES = (
     Cause(
@@ -20,6 +20,7 @@ CAUSES = (
             "peer access is not supported between these two devices",
             'Missing "iommu=pt" from kernel command line',
         ),
+        next_check=PROBE,
     ),
     Cause(
         "nccl-known-bug",
@@ -35,6 +36,8 @@ CAUSES = (
             "an illegal memory access was encountered",
             "ncclMaxSharedMem ... exceeds device/fn maxSharedMem",
         ),
+        explains=('rank-crashed',),
+        next_check=DOCTOR,
     ),
     Cause(
         "nccl-library-mismatch",
@@ -51,6 +54,7 @@ CAUSES = (
             "Mismatched NCCL version detected",
             "libnccl.so.2: cannot open shared object file",
         ),
+        next_check=DOCTOR,
     ),
     Cause(
         "shm-too-small",
@@ -68,6 +72,7 @@ CAUSES = (
             "unable to write to file </torch_",
             "Signal 7 (SIGBUS) received",
         ),
+        next_check=DOCTOR,
     ),
     Cause(
         "resource-limit",
@@ -84,6 +89,8 @@ CAUSES = (
             "Call to ibv_reg_mr failed",
             "can't start new thread",
         ),
+        explains=('infiniband-fault',),
+        next_check=DOCTOR,
     ),
     Cause(
         "wrong-interface",
@@ -101,6 +108,7 @@ CAUSES = (
             "Unable to find address for",
             "socketStartConnect: Connect to ... failed",
         ),
+        at_launch=True,
     ),
     Cause(
         "infiniband-fault",
@@ -144,6 +152,9 @@ CAUSES = (
             "uncorrectable ECC error encountered",
             "Unable to determine the device handle for GPU",
         ),
+        explains=('rank-crashed', 'infiniband-fault', 'invalid-device', 'fabric-manager-down', 'p2p-broken'),
+        blames_a_rank=True,
+        next_check=KERNEL_LOG,
     ),
     Cause(
         "driver-mismatch",
@@ -161,6 +172,7 @@ CAUSES = (
             "CUDA driver version is insufficient for CUDA runtime version",
             "forward compatibility was attempted on non supported HW",
         ),
+        next_check=DOCTOR,
     ),
     Cause(
         "gpu-unsupported",
@@ -175,6 +187,8 @@ CAUSES = (
             "no kernel image is available for execution on the device",
             "with CUDA capability sm_120 is not compatible with the current PyTorch installation",
         ),
+        explains=('rank-crashed',),
+        next_check=DOCTOR,
     ),
     Cause(
         "backend-unavailable",

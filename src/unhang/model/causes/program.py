@@ -1,6 +1,6 @@
 """Causes in the training program: between its ranks, or inside one."""
 
-from unhang.model.causes.cause import BETWEEN, ONE_RANK, WHERE, Cause
+from unhang.model.causes.cause import DOCTOR, KERNEL_LOG, PROBE, BETWEEN, ONE_RANK, WHERE, Cause
 
 CAUSES = (
     Cause(
@@ -49,6 +49,7 @@ CAUSES = (
             "has parameters that were not used in producing",
             "Parameter indices which did not receive grad for rank",
         ),
+        blames_a_rank=True,
     ),
     Cause(
         "reentrant-checkpoint",
@@ -113,6 +114,9 @@ CAUSES = (
             "it.",
         ),
         messages=("Connection closed by peer", "ChildFailedError", "device-side assert triggered"),
+        comes_first=True,
+        blames_a_rank=True,
+        says_why=False,
     ),
     Cause(
         "gpu-out-of-memory",
@@ -124,6 +128,7 @@ CAUSES = (
             "that no other process or rank uses that GPU.",
         ),
         messages=("CUDA out of memory",),
+        blames_a_rank=True,
     ),
     Cause(
         "host-out-of-memory",
@@ -141,6 +146,9 @@ CAUSES = (
             "Signal 9 (SIGKILL) received",
             "The paging file is too small",
         ),
+        explains=('rank-crashed', 'dataloader-stuck', 'launcher-signalled', 'node-unreachable'),
+        blames_a_rank=True,
+        next_check=KERNEL_LOG,
     ),
     Cause(
         "dataloader-stuck",
@@ -152,6 +160,8 @@ CAUSES = (
             "error, and num_workers=0 brings it into the main process.",
         ),
         messages=("DataLoader timed out after", "DataLoader worker (pid(s) ...) exited unexpectedly"),
+        explains=('exit-hang', 'collective-mismatch'),
+        blames_a_rank=True,
     ),
     Cause(
         "fork-unsafe",
@@ -167,6 +177,7 @@ CAUSES = (
             "Cannot re-initialize CUDA in forked subprocess",
             "An attempt has been made to start a new process before the current process has finished",
         ),
+        blames_a_rank=True,
     ),
     Cause(
         "waiting-for-input",
@@ -183,6 +194,9 @@ CAUSES = (
             "Do you wish to run the custom code? [y/N]",
             "EOFError: EOF when reading a line",
         ),
+        explains=('exit-hang',),
+        comes_first=True,
+        blames_a_rank=True,
     ),
     Cause(
         "thread-deadlock",
@@ -203,6 +217,7 @@ CAUSES = (
         "The process got SIGSTOP, is held by a debugger, or touched the terminal from the background.",
         fixes=("Resume it with kill -CONT PID, or detach the debugger.",),
         messages=("Stopped (tty input)",),
+        comes_first=True,
     ),
     Cause(
         "stuck-io",
@@ -221,6 +236,20 @@ CAUSES = (
         fixes=("Tell the thread or child to finish before the program ends, or start it with daemon=True.",),
     ),
     Cause(
+        "transport-stalled",
+        WHERE,
+        "Every rank is in the same call, and it does not end",
+        "The program asked for a correct transfer, and the data does not arrive. Peer-to-peer copies, the "
+        "network or one GPU may be at fault.",
+        fixes=(
+            "Run unhang doctor --probe, which tests each GPU, the copies between them and NCCL. Across "
+            "nodes, put srun before it.",
+        ),
+        messages=("Watchdog caught collective operation timeout",),
+        says_why=False,
+        next_check=PROBE,
+    ),
+    Cause(
         "rank-stalled",
         WHERE,
         "This rank is the one awaited, and the evidence says no more",
@@ -233,5 +262,6 @@ CAUSES = (
             "Watchdog caught collective operation timeout",
             "Timed out waiting ...ms for recv operation to complete",
         ),
+        says_why=False,
     ),
 )

@@ -9,7 +9,9 @@ from unhang.facts.sources.logs.signatures import completions, is_follow_on, is_k
 from unhang.facts.sources.logs.stacks import INTERRUPTS, PrintedStack
 from unhang.facts.sources.logs.parsed import ParsedLogs
 from unhang.model.ranks import name_ranks
-from unhang.rules.logs.hint import Hypothesis, Strength, causes, cite, cite_line, cite_stack
+from unhang.facts.job.model import Job
+from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.facts.sources.logs.citing import cite, cite_line, cite_stack
 
 MOST_ERRORS = 300
 MOST_COMPLETIONS = 3  # A start that fits more messages says nothing.
@@ -64,7 +66,9 @@ _SEGFAULTS = (
 )
 
 
-def hints(logs: ParsedLogs) -> Iterator[Hypothesis]:
+def hints(job: Job) -> Iterator[Hypothesis]:
+    logs = job.logs
+    assert logs
     yield from _exceptions(logs)
     yield from _segfaults(logs)
     yield from _cut_off(logs)
@@ -110,7 +114,7 @@ def _cut_off(logs: ParsedLogs) -> Iterator[Hypothesis]:
         for signature in rows if len(rows) <= MOST_COMPLETIONS else []:
             says = "The text ends within an error's message"
             evidence = [cite_line(stack.end, stack.message)]
-            yield Hypothesis(causes=signature.causes, strength=Strength.VAGUE, summary=says, evidence=evidence)
+            yield Hypothesis(causes=" ".join(signature.causes), strength=Strength.VAGUE, summary=says, evidence=evidence)
 
 
 def _is_teardown(logs: ParsedLogs, line: Line) -> bool:
@@ -222,7 +226,7 @@ def _segfaults(logs: ParsedLogs) -> Iterator[Hypothesis]:
     ranks = {hit.line.rank for hit in hits if hit.line.rank is not None}
     ranks.update(rank for hit in hits if (rank := logs.failed_rank(hit)) is not None)
     yield Hypothesis(
-        causes=causes("nccl-known-bug rank-crashed nccl-library-mismatch" if in_nccl else "rank-crashed"),
+        causes="nccl-known-bug rank-crashed nccl-library-mismatch" if in_nccl else "rank-crashed",
         strength=Strength.HINT if in_nccl or logs.after_timeout(first.line) else Strength.SECONDARY,
         summary=f"{name_ranks(ranks).capitalize() if ranks else 'A process'} crashed in native code",
         line=first.line,

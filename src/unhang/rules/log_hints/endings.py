@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from unhang.facts.sources.logs.log import Hit, precedes
 from unhang.facts.sources.logs.parsed import ParsedLogs
 from unhang.model.report import Evidence, Fix
-from unhang.rules.logs.hint import Hypothesis, Strength, causes, cite, cite_line
-from unhang.rules.logs.timeouts import MIDWAY
+from unhang.facts.job.model import Job
+from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.facts.sources.logs.citing import cite, cite_line, cite_stack
+from unhang.rules.log_hints.timeouts import MIDWAY
 
 _LOADING = (
     r"Setting up PyTorch plugin \"(?P<name>\w{1,60})\"\.\.\.",
@@ -23,7 +25,9 @@ _LOADED = (
 )
 
 
-def hints(logs: ParsedLogs) -> Iterator[Hypothesis]:
+def hints(job: Job) -> Iterator[Hypothesis]:
+    logs = job.logs
+    assert logs
     yield from _extension(logs)
     yield from _members(logs)
     yield from _phase(logs)
@@ -35,7 +39,7 @@ def _extension(logs: ParsedLogs) -> Iterator[Hypothesis]:
         return
     last = hits[-1]
     if any(hit.line.index >= last_line.index for hit in logs.log.find(*_LOADED)):
-        ids = causes("stale-build-lock stale-extension-cache extension-build-race")
+        ids = "stale-build-lock stale-extension-cache extension-build-race"
         says = "The log ends soon after extensions were loaded, and the next one may wait for a lock"
         yield Hypothesis(causes=ids, strength=Strength.VAGUE, summary=says, line=last_line, evidence=[cite(last)], hung=True)
         return
@@ -80,7 +84,7 @@ def _members(logs: ParsedLogs) -> Iterator[Hypothesis]:
     yield Hypothesis(
         causes="rendezvous-unreachable wrong-interface p2p-broken"
         if complete
-        else causes("missing-ranks rendezvous-unreachable wrong-interface"),
+        else "missing-ranks rendezvous-unreachable wrong-interface",
         strength=Strength.ENDED if decides and not _failed(logs) else Strength.HINT,
         summary=f"{len(members)} of {size} ranks reached the rendezvous, and it never completed",
         line=hits[-1].line,

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 from unhang.facts.sources.logs.stacks import PrintedStack
 from unhang.facts.sources.logs.parsed import ParsedLogs
-from unhang.rules.logs.hint import Hypothesis, Strength, causes, cite_line, cite_stack
+from unhang.facts.job.model import Job
+from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.facts.sources.logs.citing import cite, cite_line, cite_stack
 
 MOST_STACKS = 2000
 _STORE_TIMEOUT = r"Socket Timeout|[wW]ait timeout"
@@ -185,7 +187,9 @@ def _place(logs: ParsedLogs, stack: PrintedStack) -> str:
     return " ".join([*(f"{f.file} {f.function}" for f in stack.frames[:8]), *source]).replace("\\", "/")
 
 
-def hints(logs: ParsedLogs) -> Iterator[Hypothesis]:
+def hints(job: Job) -> Iterator[Hypothesis]:
+    logs = job.logs
+    assert logs
     raised = [stack for stack in logs.stacks[-MOST_STACKS:] if stack.frames and not stack.ignored]
     raised = [stack for stack in raised if not stack.is_picture]
     for error, place, ids, strength, says in PLACES:

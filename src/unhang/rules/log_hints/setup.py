@@ -6,15 +6,21 @@ from collections.abc import Iterator
 from unhang.facts.sources.logs.log import Hit
 from unhang.facts.sources.logs.setup import Setup
 from unhang.facts.sources.logs.parsed import ParsedLogs
+from unhang.facts.machine.known import NCCL_BUGS, version_of
 from unhang.model.report import Evidence, Fix
-from unhang.rules.logs.hint import Hypothesis, Strength, causes, cite
-from unhang.rules.logs.timeouts import at_start
+from unhang.facts.job.model import Job
+from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.facts.sources.logs.citing import cite, cite_line, cite_stack
+from unhang.rules.log_hints.timeouts import at_start
 
 BLACKWELL = r"\b50[5-9]0|RTX PRO"
+FIRST_FOR_BLACKWELL = (2, 25)
 GOOD_NCCL = "nvidia-nccl-cu12>=2.26.5"
 
 
-def hints(logs: ParsedLogs) -> Iterator[Hypothesis]:
+def hints(job: Job) -> Iterator[Hypothesis]:
+    logs = job.logs
+    assert logs
     yield from _illegal_access(logs)
     yield from _peer_to_peer(logs)
     yield from _interfaces(logs)
@@ -37,16 +43,23 @@ def _hint(ids: str, strength: Strength, says: str, *hits: Hit | None) -> Hypothe
 
 def _nccl_without_blackwell(setup: Setup) -> Hit | None:
     """The line that shows an NCCL build that fails on sm_120. The build matters, not just the version."""
-    for hit in setup.nccl_loaded:
-        version, build = hit.details["version"], hit.details["build"]
-        if version.startswith("2.25.") or (version == "2.26.2" and build < "cuda12.8"):
-            return hit
     if setup.nccl_loaded:
-        return None
+        return next(filter(_fails_on_blackwell, setup.nccl_loaded), None)
     installed = [hit for hit in setup.nccl_named if hit.match[0].startswith("nvidia")]
     if named := installed or setup.nccl_named:
-        return next((hit for hit in named if hit.details["version"] in ("2.25.1", "2.26.2")), None)
-    return next((hit for hit in setup.torch if hit.details["version"].startswith("2.7.")), None)  # Its pin.
+        return next(filter(_fails_on_blackwell, named), None)
+    # No NCCL version was printed. torch 2.7 pins NCCL 2.26.2, so assume that one.
+    return next((hit for hit in setup.torch if hit.details["version"].startswith("2.7.")), None)
+
+
+def _fails_on_blackwell(hit: Hit) -> bool:
+    """Builds from before the cards existed fail in other ways, which their own messages tell."""
+    return _has_bug(hit, "sm_120") and version_of(hit.details["version"]) >= FIRST_FOR_BLACKWELL
+
+
+def _has_bug(hit: Hit, needs: str) -> bool:
+    build, cuda = version_of(hit.details["version"]), version_of(hit.details.get("build", ""))
+    return any(bug.needs == needs and bug.affects(build, cuda) for bug in NCCL_BUGS)
 
 
 def _illegal_access(logs: ParsedLogs) -> Iterator[Hypothesis]:
@@ -86,7 +99,7 @@ def _illegal_access(logs: ParsedLogs) -> Iterator[Hypothesis]:
 
 def _cumem(logs: ParsedLogs) -> Iterator[Hypothesis]:
     builds = logs.setup.nccl_loaded or logs.setup.nccl_named
-    build = next((hit for hit in builds if re.match(r"2\.2[45]\.|2\.26\.2$", hit.details["version"])), None)
+    build = next((hit for hit in builds if _has_bug(hit, "no_numa")), None)
     failures = logs.log.printed(r"Cuda failure (?:1 |217 |801 )?'(?:invalid arg|peer access|operation not)")
     if build and failures and not logs.setup.gpu(BLACKWELL):
         says = "NCCL 2.24 to 2.26.2 can fail to allocate host memory in containers and VMs"

@@ -6,24 +6,14 @@ from collections.abc import Iterator
 
 from unhang.facts.sources.logs.log import precedes
 from unhang.facts.sources.logs.stacks import PrintedStack
-from unhang.facts.sources.logs.parsed import ParsedLogs
-from unhang.rules.logs.hint import Hypothesis, Strength, causes, cite_stack
-from unhang.rules.logs.timeouts import AT_START, MIDWAY
+from unhang.facts.sources.logs.parsed import MOST_STACKS, ParsedLogs
+from unhang.facts.job.waits import WaitKind, wait_in
+from unhang.facts.sources.logs.ranks import communication_in
+from unhang.facts.job.model import Job
+from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.facts.sources.logs.citing import cite, cite_line, cite_stack
+from unhang.rules.log_hints.timeouts import AT_START, MIDWAY
 
-MOST_STACKS = 5000
-COLLECTIVES = (
-    *("barrier", "monitored_barrier", "all_reduce", "broadcast", "all_gather", "all_gather_into_tensor"),
-    *("all_gather_object", "broadcast_object_list", "reduce", "reduce_scatter", "reduce_scatter_tensor"),
-    *("gather", "gather_object", "scatter", "scatter_object_list", "all_to_all", "all_to_all_single"),
-    *("send", "recv", "isend", "irecv", "batch_isend_irecv", "send_object_list", "recv_object_list"),
-)
-IN_BACKWARD = {
-    "backward",
-    "all_reduce",
-    "all_gather_into_tensor",
-    "reduce_scatter_tensor",
-    "all_to_all_single",
-}
 _LOCKS = ("acquire", "_acquireLock", "__enter__", "_acquire_restore")
 _NATIVE = (
     (
@@ -45,13 +35,11 @@ _NATIVE = (
 )
 
 
-def hints(logs: ParsedLogs) -> Iterator[Hypothesis]:
+def hints(job: Job) -> Iterator[Hypothesis]:
+    logs = job.logs
+    assert logs
     stacks = [stack for stack in logs.stacks[-MOST_STACKS:] if stack.frames]
-    crashes = {hit.line.source: hit.line.index for hit in logs.log.find(r"Fatal Python error: (?!Aborted)")}
-    standing = [
-        s for s in stacks if _stands(logs, s) and s.start.index < crashes.get(s.start.source, 1 << 62)
-    ]
-    mains = _main_threads(standing)
+    standing, mains = logs.standing, logs.main_threads
     is_main = set(map(id, mains))
     locked = Counter(stack.process for stack in standing if _locked(stack))
     # A Ctrl-C that ends the program leads to a wait at exit, which then says nothing.
@@ -65,7 +53,6 @@ def hints(logs: ParsedLogs) -> Iterator[Hypothesis]:
             hint = _hint(stack, "thread-deadlock", Strength.VAGUE, "has a thread that waits for a lock")
         if hint := hint or _native(logs, stack):
             yield hint
-    yield from _across_ranks(mains)
     yield from _elsewhere(mains)
     yield from _at_the_end(logs, stacks)
     # Where another rank is still in a collective, or has raised, this wait is only a symptom.
@@ -127,7 +114,7 @@ def _cut_at_baton(logs: ParsedLogs, stack: PrintedStack) -> bool:
 
 
 def _lock_file(logs: ParsedLogs, stack: PrintedStack) -> Hypothesis | None:
-    if stack.passes("file_baton", "wait", depth=3) or _cut_at_baton(logs, stack):
+    if _waits_for(stack, WaitKind.BUILD_LOCK) or _cut_at_baton(logs, stack):
         building = logs.log.has(
             "_run_ninja_build", "Building extension module", r"\[\d{1,3}/\d{1,3}\] \S{0,80}nvcc"
         )
@@ -135,7 +122,7 @@ def _lock_file(logs: ParsedLogs, stack: PrintedStack) -> Hypothesis | None:
         return _hint(
             stack, "stale-build-lock extension-build-race", strength, "waits for an extension's build lock"
         )
-    if stack.passes("filelock", "acquire", "_acquire", depth=4):
+    if _waits_for(stack, WaitKind.FILE_LOCK):
         # A wait sleeps in acquire. A traceback that is cut off below it more likely ended in an error.
         failed = not (stack.is_picture or stack.error) and stack.passes("filelock", "_acquire", depth=1)
         strength = Strength.HINT if failed else Strength.OBSERVED
@@ -153,7 +140,7 @@ def _place(stack: PrintedStack, threads_at_locks: int, interrupted: bool) -> Hyp
         return _hint(stack, "exit-hang thread-deadlock", strength, "cannot exit: it waits for a thread or child")
     # Before torch 0.4, the loader read its queue in __next__ itself.
     at_queue = stack.passes("dataloader.py", "__next__") and stack.passes("queue", "get", depth=4)
-    if at_queue or stack.passes("dataloader.py", "_try_get_data", "_get_data", "_get_batch"):
+    if at_queue or _waits_for(stack, WaitKind.BATCH):
         return _hint(
             stack, "dataloader-stuck fork-unsafe", Strength.OBSERVED, "waits for a batch from its DataLoader"
         )
@@ -261,35 +248,13 @@ def _native(logs: ParsedLogs, stack: PrintedStack) -> Hypothesis | None:
 
 
 def _collective(stack: PrintedStack) -> str | None:
-    """The call that the program made, not those that it is made of."""
-    calls = [f.function for f in stack.frames if "distributed_c10d" in f.file and f.function in COLLECTIVES]
-    if calls:
-        return calls[-1]
-    in_backward = stack.passes("autograd", "backward", "_engine_run_backward", depth=1)
-    return "backward" if in_backward else None
+    wait = communication_in(stack)
+    return wait.call if wait else None
 
 
-def _across_ranks(stacks: list[PrintedStack]) -> Iterator[Hypothesis]:
-    whole = [stack for stack in stacks if stack.error or stack.is_picture]
-    calls = [(call, stack) for stack in whole if (call := _collective(stack))]
-    counts = Counter(call for call, _ in calls).most_common()
-    if len(calls) < 2:
-        return
-    examples = dict(reversed(calls))
-    paired = [call for call in examples if re.search("send|recv", call)]
-    if paired and len(counts) == 1 and paired[0] in ("send", "recv"):
-        strength = Strength.OBSERVED if len(calls) == 2 else Strength.HINT
-        hint = _hint(calls[0][1], "send-recv-deadlock", strength, "")
-        hint.summary, hint.ranks = f"Each rank waits in {paired[0]}, so none answers the other", []
-    elif len(counts) > 1 and not paired and not ("backward" in examples and examples.keys() <= IN_BACKWARD):
-        odd = [stack for call, stack in calls if call != counts[0][0]]
-        hint = _hint(odd[0], "collective-mismatch uneven-inputs unused-parameters", Strength.OBSERVED, "")
-        hint.summary = f"The ranks wait in different calls: {', '.join(call for call, _ in counts[:4])}"
-        hint.ranks = sorted({s.rank for s in odd if s.rank is not None}) if 2 * len(odd) < len(calls) else []
-    else:
-        return
-    hint.evidence = [cite_stack(stack) for stack in list(examples.values())[:3]]
-    yield hint
+def _waits_for(stack: PrintedStack, kind: WaitKind) -> bool:
+    wait = wait_in(stack.frames)
+    return wait is not None and wait.kind is kind
 
 
 def _elsewhere(stacks: list[PrintedStack]) -> Iterator[Hypothesis]:

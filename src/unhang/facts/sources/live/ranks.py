@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from unhang.facts.job.calls import STORE_WAIT, UNKNOWN, Call, ProcessGroups
+from unhang.facts.job.calls import DESTROY, JOIN, NEW_GROUP, STORE_WAIT, UNKNOWN, Call, ProcessGroups
 from unhang.facts.job.departures import Departure, departures
 from unhang.facts.job.model import Job
 from unhang.facts.job.process_graph import ProcessGraph
@@ -17,6 +17,8 @@ from unhang.facts.sources.recorded import add_calls
 from unhang.model.frames import is_user
 from unhang.model.live import Node, Watch
 from unhang.model.ranks import unpack
+
+NEVER_RECORDED = (JOIN, NEW_GROUP, DESTROY, STORE_WAIT, "monitored_barrier", "batch_isend_irecv")
 
 
 def read(job: Job, watch: Watch, groups: ProcessGroups) -> None:
@@ -106,20 +108,18 @@ def _add_unrecorded(rank: Rank, process: JobProcess, groups: ProcessGroups, size
     if unfinished and _is_made_here(unfinished[-1], process):
         rank.inside = unfinished[-1]
         return
-    given = {name: value for f in reversed(frames) if f.file.endswith(C10D) for name, value in f.locals.items()}
-    backend = "nccl" if process.uses_nccl else "gloo"
-    known = rank.agent.groups if rank.agent else []
-    # Only its members take part in a call, but every rank takes part in making a group.
-    own = next((g for g in known if g.name == given.get("group") and not wait.is_joining), None)
-    members = unpack(own.members if own else f"0-{size - 1}")
-    is_vague = wait.kind is WaitKind.BEHIND_CALLS and process.uses_nccl and wait.call != STORE_WAIT
-    op = UNKNOWN if is_vague else wait.op or wait.call
-    call = Call(rank.number, groups.get(backend, own.name if own else "0", members), None, op, stack=frames)
+    own = next((g for g in (rank.agent.groups if rank.agent else []) if g.name == (wait.group or "0")), None)
+    backend = "nccl" if process.uses_nccl and not (own and own.backend == "gloo" and wait.group) else "gloo"
+    group = groups.get(backend, wait.group or "0", unpack(own.members if own else f"0-{size - 1}"))
+    op = UNKNOWN if wait.kind is WaitKind.BEHIND_CALLS and backend == "nccl" else wait.op or wait.call
+    call = Call(rank.number, group, None, op, stack=frames)
+    given = [frame.locals for frame in frames if frame.file.endswith(C10D)]
     if wait.op:
-        call.tag = given.get("tag", "0") if backend == "gloo" else ""
-        peers = (f.locals.get("dst" if wait.op == "send" else "src") for f in frames if f.file.endswith(C10D))
-        call.peer = number(*peers)
-    elif own and backend == "gloo" and not rank.recorded and not wait.timed:
+        call.peer = number(*(each.get("dst" if wait.op == "send" else "src") for each in given))
+        call.tag = given[0].get("tag", "0") if backend == "gloo" else ""
+    elif backend == "nccl" and rank.recorded and wait.kind is WaitKind.IN_CALL and op not in NEVER_RECORDED:
+        call.seq, call.provisional = rank.issued.get(group, 0) + 1, True
+    elif own and wait.group and backend == "gloo" and not rank.recorded and op not in NEVER_RECORDED:
         call.tag = str(own.issued)  # The count is all that tells one call from the next.
     rank.calls.append(call)
     rank.inside = call if wait.kind is WaitKind.IN_CALL else None

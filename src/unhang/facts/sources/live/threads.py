@@ -69,6 +69,7 @@ def _in_torch(process: JobProcess, thread: Thread) -> Wait | None:
         return None
     wait.thread = thread
     given = {name: value for frame in reversed(thread.frames) for name, value in frame.locals.items()}
+    wait.group = "" if wait.is_joining else given.get("group", "")
     if wait.kind is WaitKind.BUILD_LOCK:
         folder = given.get("build_directory")
         wait.target = given.get("lock") or (f"{folder}/lock" if folder else "")

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import weakref
+from contextlib import suppress
 
 from . import recorder, stacks, state
 
@@ -162,6 +163,9 @@ def groups() -> list[dict[str, Any]] | None:
         except (RuntimeError, AttributeError):  # Not every backend keeps one.
             issued = None
         described.append({"name": str(name), "members": members, "backend": backend, "issued": issued})
+        with suppress(RuntimeError, AttributeError, IndexError):  # Nor has every backend these options.
+            options = group._get_backend(group._device_types[0]).options
+            described[-1]["timeout_s"] = options._timeout.total_seconds()
     state.facts["groups"] = described
     return described
 
