@@ -5,6 +5,9 @@ import pytest
 from hypothesis import settings
 
 from tests.support.harness import Lab
+from tests.support.rig import Rig
+
+TEST_SETTINGS = ("UNHANG_TOOLS", "UNHANG_RIG")
 
 # The same examples on every run, and no deadline: speed belongs in the benchmarks.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
@@ -19,7 +22,7 @@ for number in signal.Signals:
 @pytest.fixture(autouse=True)
 def private_state(tmp_path_factory, monkeypatch):
     """Keep tests away from the user's bundles and caches."""
-    for name in [name for name in os.environ if name.startswith("UNHANG_") and name != "UNHANG_TOOLS"]:
+    for name in [name for name in os.environ if name.startswith("UNHANG_") and name not in TEST_SETTINGS]:
         monkeypatch.delenv(name)
     home = tmp_path_factory.mktemp("state")
     monkeypatch.setenv("UNHANG_STATE_DIR", str(home / "state"))
@@ -32,3 +35,15 @@ def lab(tmp_path):
     lab = Lab(tmp_path)
     yield lab
     lab.close()
+
+
+@pytest.fixture
+def rig(tmp_path_factory, monkeypatch):
+    """The CUDA build of torch on a stand-in for the GPUs, which this test shares with no other."""
+    rig = Rig.installed()
+    if not rig.is_built():
+        pytest.fail(f"no rig is built in {rig.home}: run `make tools`, or set UNHANG_RIG", pytrace=False)
+    for name in [name for name in os.environ if name.startswith("RIG_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("RIG_STATE", str(tmp_path_factory.mktemp("rig")))
+    return rig

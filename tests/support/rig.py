@@ -1,0 +1,36 @@
+"""Command lines for jobs on the rig, which tests/rig/README.md describes."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.harness import UNHANG, torchrun
+
+
+@dataclass(frozen=True)
+class Rig:
+    home: Path
+
+    @classmethod
+    def installed(cls):
+        tools = Path(os.environ.get("UNHANG_TOOLS") or Path.home() / ".cache/unhang-test-tools")
+        return cls(Path(os.environ.get("UNHANG_RIG") or tools / "rig").absolute())
+
+    def is_built(self):
+        return (self.home / "build/python").exists()  # The build writes it last.
+
+    @property
+    def python(self):
+        """The Python with the CUDA build of torch. It finds GPUs only behind `command`."""
+        return str((self.home / "build/bin").readlink() / "python")
+
+    @property
+    def unhang(self):
+        """unhang where it sees the rig's NVML. A job that it starts is on the rig too."""
+        return self.command(UNHANG)
+
+    def command(self, argv):
+        return [str(self.home / "run.sh"), "--", *map(str, argv)]
+
+    def torchrun(self, script, ranks=2, *script_args):
+        return [*torchrun(script, ranks, python=self.python), *map(str, script_args)]
