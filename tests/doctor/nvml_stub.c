@@ -35,14 +35,10 @@ DEVICE(TotalEccErrors, int kind, int counter, unsigned long long *count) { ENTER
 DEVICE(GpuFabricInfo, Fabric *fabric) { ENTER; fabric->state = number("STUB_FABRIC", 0); return fabric->state ? 0 : 3; }
 DEVICE(P2PStatus, void *other, int kind, unsigned *status) { ENTER; *status = kind == 2 ? number("STUB_NVLINK", 5) : number("STUB_P2P", 0); return 0; }
 
-/* STUB_PID is on GPU 0. STUB_PIDS names a folder whose file N holds the pid on GPU N. */
+/* STUB_PID is on GPU 0. */
 DEVICE(ComputeRunningProcesses_v2, unsigned *count, Process *processes) {
     ENTER;
     unsigned pid = INDEX == 0 ? number("STUB_PID", 0) : 0;
-    char path[4096];
-    snprintf(path, sizeof path, "%s/%ld", word("STUB_PIDS", "/nonexistent"), INDEX);
-    FILE *file = fopen(path, "r");
-    if (file) { if (fscanf(file, "%u", &pid) != 1) pid = 0; fclose(file); }
     *count = pid != 0;
     if (pid && !processes) return 7;
     if (pid) processes[0] = (Process){pid, (unsigned long long)number("STUB_HELD_MIB", 500) << 20};

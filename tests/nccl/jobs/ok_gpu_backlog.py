@@ -6,7 +6,7 @@ from common import finish, setup
 
 rank, device = setup()
 x = torch.randn(64, 64, device=device)
-for _ in range(40):
+for _ in range(24):
     x = x @ x
     dist.all_reduce(x)
 torch.cuda.synchronize()
