@@ -47,3 +47,9 @@ def rig(tmp_path_factory, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("RIG_STATE", str(tmp_path_factory.mktemp("rig")))
     return rig
+
+
+@pytest.fixture
+def no_proxy(monkeypatch):
+    """Posts to a test's own server go straight there."""
+    monkeypatch.setenv("no_proxy", "*")

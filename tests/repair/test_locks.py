@@ -15,7 +15,7 @@ from unhang.collect import pyspy
 from unhang.collect.system import system
 from unhang.model.report import Finding, Report
 from unhang.repair import doctor, journal, locks
-from unhang.repair.plan import Launch, Refusal, Situation
+from unhang.repair.plan import JobCommand, Refusal, Situation
 from unhang.repair.planners import plan_for
 
 OWNER = "import os, sys; os.open(sys.argv[1], os.O_RDONLY); print(flush=True); input()"
@@ -47,7 +47,7 @@ def fix(lock):
 
 
 def plan(lock):
-    return plan_for(finding(lock), Situation(Launch(["python"], {})))
+    return plan_for(finding(lock), Situation(JobCommand(["python"], {})))
 
 
 def ready(start, code, argument):
@@ -70,7 +70,7 @@ def test_an_owner_keeps_its_lock_even_one_that_came_after_the_plan(lock, start):
     planned = plan(lock)
     owner = ready(start, OWNER, lock)
     with pytest.raises(Refusal, match=f"process {owner.pid} holds"):
-        planned.apply(Launch(["python"], {}))
+        planned.apply(JobCommand(["python"], {}))
     assert fix(lock).outcome == "skipped"
     assert lock.exists()
 

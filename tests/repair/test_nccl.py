@@ -8,7 +8,7 @@ import pytest
 
 from unhang.model.report import Finding
 from unhang.repair import nccl
-from unhang.repair.plan import Launch, Refusal, Situation
+from unhang.repair.plan import JobCommand, Refusal, Situation
 from unhang.repair.planners import plan_for
 
 
@@ -37,7 +37,7 @@ def test_two_fetches_at_once_leave_one_whole_library_which_is_preloaded():
     publish_wheel()
     rival = threading.Thread(target=nccl.fetch)
     rival.start()
-    launch = Launch(["python"], {"LD_PRELOAD": "/lib/libtcmalloc.so /old/libnccl.so.2"})
+    launch = JobCommand(["python"], {"LD_PRELOAD": "/lib/libtcmalloc.so /old/libnccl.so.2"})
     repair(launch, version="2.26.2")
     rival.join()
     assert launch.env == {"LD_PRELOAD": f"/lib/libtcmalloc.so:{nccl.library_path()}"}
@@ -46,7 +46,7 @@ def test_two_fetches_at_once_leave_one_whole_library_which_is_preloaded():
 
 
 def test_offline_it_gives_the_command_and_changes_nothing():
-    launch = Launch(["python"], {})
+    launch = JobCommand(["python"], {})
     with pytest.raises(
         Refusal, match=f"run: pip install --no-deps --target .* nvidia-nccl-cu12=={nccl.VERSION}"
     ):
@@ -72,4 +72,4 @@ def test_ctrl_c_in_mid_fetch_leaves_nothing_that_looks_whole(monkeypatch):
 )
 def test_an_nccl_that_this_one_cannot_replace_is_left(details):
     with pytest.raises(Refusal, match=r"built in|no better"):
-        repair(Launch(["python"], {}), **details)
+        repair(JobCommand(["python"], {}), **details)

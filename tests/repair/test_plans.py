@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from unhang.model.live import Agent, Node, Process, Snapshot, Watch
 from unhang.model.report import Finding
-from unhang.repair.plan import Launch, Refusal, Situation
+from unhang.repair.plan import JobCommand, Refusal, Situation
 from unhang.repair.planners import plan_for
 from unhang.repair.progress import why_not_relaunch
 from unhang.repair.source import read_source
@@ -18,7 +18,7 @@ from unhang.repair.source import read_source
 def situation(command="python train.py", script="", env=None, processes=None):
     Path("train.py").write_text(script)
     watch = processes and Watch(nodes=[Node(host="h", after=Snapshot(clock=0, processes=processes))])
-    return Situation(Launch(command.split(), env or {}), watch)
+    return Situation(JobCommand(command.split(), env or {}), watch)
 
 
 def repaired(cause, where, **details):

@@ -77,7 +77,7 @@ def _consent(reason: str, yes: bool) -> bool:
 
 @contextmanager
 def _progress() -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal; elsewhere a line for each rung, so that a log shows where a machine froze."""
+    """A spinner on a terminal; elsewhere a line for each stage, so that a log shows where a machine froze."""
     with ExitStack() as stack:
         spinner = None
         last = ""
@@ -85,8 +85,8 @@ def _progress() -> Iterator[Callable[[str], None]]:
         def show(text: str) -> None:
             nonlocal spinner, last
             if not (sys.stderr and sys.stderr.isatty()):
-                if (rung := text.partition(":")[0]) != last:
-                    say(f"probing {(last := rung)}")
+                if (stage := text.partition(":")[0]) != last:
+                    say(f"probing {(last := stage)}")
                 return
             from rich.console import Console
             from rich.text import Text

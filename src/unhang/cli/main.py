@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from unhang.cli.habits import SHELLS, complaint, furnish, print_completion
+from unhang.cli.option_defaults import SHELLS, add_variables, complaint, print_completion
 from unhang.model.errors import InputError
 from unhang.model.version import __version__
 
@@ -25,7 +25,7 @@ class Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command: click.Command = getattr(import_module(f"unhang.cli.{cmd_name}"), cmd_name)
-        return furnish(command)
+        return add_variables(command)
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

@@ -51,7 +51,7 @@ def _probe(
     deadline_s: float | None,
 ) -> Probe:
     from unhang.collect.machine.trial import DEADLINE_S, Runner
-    from unhang.diagnose.ladder import climb, danger
+    from unhang.diagnose.probe_stages import danger, run_stages
 
     if machine.python is None or not machine.python.torch:
         return Probe(not_run="not run: it needs a Python with torch; name the job's with --python")
@@ -59,7 +59,7 @@ def _probe(
     here = survey(os.environ, lambda: machine.python) if machine.sysroot else machine
     if (reason := danger(machine) or danger(here)) and not consent(reason):
         return Probe(not_run="not run, because it could freeze this machine; to accept that risk, add --yes")
-    return climb(Runner(machine.python.executable, os.environ, deadline_s or DEADLINE_S, progress), here)
+    return run_stages(Runner(machine.python.executable, os.environ, deadline_s or DEADLINE_S, progress), here)
 
 
 def inspect(python: str | None = None, sysroot: str | None = None) -> Machine:

@@ -18,7 +18,7 @@ class Refusal(Exception):
 
 
 @dataclass
-class Launch:
+class JobCommand:
     """How the job is started. Repairs change this, and never the user's files."""
 
     argv: list[str]
@@ -26,9 +26,12 @@ class Launch:
     in_job: set[str] = field(default_factory=set)  # Repairs that the agent carries out.
 
 
+Launch = JobCommand  # The name under which supervise imports it.
+
+
 @dataclass
 class Situation:
-    launch: Launch
+    launch: JobCommand
     watch: Watch | None = None  # The last attempt; None before the first.
     stack_files: tuple[str, ...] = ()  # The user's files that were seen running.
     has_agent: bool = True  # False where it has no folder to report to.
@@ -84,7 +87,7 @@ class Plan:
     prepare: Callable[[], None] | None = None  # Its work on this machine. Raises Refusal or OSError.
     preload: Path | None = None  # A library that every rank must be seen to map.
 
-    def apply(self, launch: Launch) -> None:
+    def apply(self, launch: JobCommand) -> None:
         if self.prepare:
             self.prepare()
         argv = self.argv or launch.argv
@@ -95,7 +98,7 @@ class Plan:
         launch.in_job.update(self.in_job)
 
 
-def effective_env(launch: Launch) -> dict[str, str]:
+def effective_env(launch: JobCommand) -> dict[str, str]:
     """The job's variables, with those of a leading `env NAME=value`."""
     words = launch.argv[: _settings_end(launch.argv)]
     return launch.env | dict(word.split("=", 1) for word in words if "=" in word)

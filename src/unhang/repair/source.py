@@ -25,29 +25,29 @@ _PORT = re.compile(
 
 
 @dataclass(frozen=True)
-class Line:
+class SourceLine:
     place: str  # "train.py:12"
     text: str
 
 
 @dataclass
 class Source:
-    sets: dict[str, Line] = field(default_factory=dict)  # Variables that it sets whatever they were.
-    ports: dict[int, Line] = field(default_factory=dict)  # Rendezvous ports written into it.
-    copies: Line | None = None  # A call that copies between GPUs outside NCCL.
-    build_directory: Line | None = None  # A build folder of its own choice.
+    sets: dict[str, SourceLine] = field(default_factory=dict)  # Variables that it sets whatever they were.
+    ports: dict[int, SourceLine] = field(default_factory=dict)  # Rendezvous ports written into it.
+    copies: SourceLine | None = None  # A call that copies between GPUs outside NCCL.
+    build_directory: SourceLine | None = None  # A build folder of its own choice.
     shell_words: list[str] = field(default_factory=list)  # Of the shell scripts that start the job.
 
 
 def read_source(argv: Sequence[str], more_files: Sequence[str] = ()) -> Source:
     """The scripts on the command line and the modules beside them that they import."""
-    reader = _Reader()
+    reader = _SourceReader()
     with suppress(TimeoutError):  # What was read by then still counts.
         within(TIMEOUT_S, lambda: reader.read(argv, more_files))
     return reader.source
 
 
-class _Reader:
+class _SourceReader:
     def __init__(self) -> None:
         self.source = Source()
         self.roots = [Path()]
@@ -102,7 +102,7 @@ class _Reader:
         for number, line in enumerate(text.splitlines(), start=1):
             if line.lstrip().lower().startswith(("#", "rem ", "::")):
                 continue
-            here = Line(f"{prefix}{number}", _quote(line))
+            here = SourceLine(f"{prefix}{number}", _quote(line))
             for name, value in _SHELL_SETTING.findall(line):
                 if name not in value:  # ${NAME:-default} keeps what it is given.
                     self.source.sets.setdefault(name, here)
@@ -136,7 +136,7 @@ class _Reader:
                         parallel.add(alias.asname)
             if not isinstance(node, (ast.Assign, ast.Call, ast.ClassDef)):
                 continue
-            here = Line(f"{prefix}{node.lineno}", _quote(lines[node.lineno - 1]))
+            here = SourceLine(f"{prefix}{node.lineno}", _quote(lines[node.lineno - 1]))
             for name, value in _settings(node):
                 if not any(name in _strings(part) for part in (value, *tests)):
                     source.sets.setdefault(name, here)

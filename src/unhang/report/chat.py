@@ -4,7 +4,7 @@ import re
 
 from unhang.model.report import Report
 from unhang.model.secrets import redact_text
-from unhang.report.crowds import crowds
+from unhang.report.group_rows import group_rows
 from unhang.report.text import clip, command, headline, inert, place
 
 MOST_ROWS = 4
@@ -28,8 +28,8 @@ def _details(report: Report) -> list[str]:
     if report.status in ("ok", "busy"):
         return ["The earlier alarm no longer holds."]
     lines = [
-        "  ".join(filter(None, (crowd.title, place(crowd.location), crowd.doing)))
-        for crowd in crowds(report.processes, MOST_ROWS)
+        "  ".join(filter(None, (group.title, place(group.location), group.doing)))
+        for group in group_rows(report.processes, MOST_ROWS)
     ]
     for top in report.findings[:1]:
         if not top.confident:

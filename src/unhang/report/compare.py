@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from unhang.model.report import CollectiveRow, Location, ProcessRow
-from unhang.report.crowds import bunch, is_rank, label
+from unhang.report.group_rows import group_by, is_rank, label
 
 MOST_STACKS = 8
 MOST_GROUPS = 4
@@ -27,7 +27,7 @@ class Branch:
 
 def distinct_stacks(rows: Sequence[ProcessRow], most: int) -> tuple[list[list[ProcessRow]], list[ProcessRow]]:
     """Processes by stack, and those left out. Culprits lead, and the commonest stack is always kept."""
-    sets = bunch((row for row in rows if row.stack), lambda row: (row.culprit, tuple(row.stack)))
+    sets = group_by((row for row in rows if row.stack), lambda row: (row.culprit, tuple(row.stack)))
     sets.sort(key=lambda members: (not members[0].culprit, not is_rank(members[0]), -len(members)))
     return _keep(sets, most)
 
@@ -40,7 +40,7 @@ def merged_stacks(rows: Sequence[ProcessRow]) -> tuple[list[Branch], str]:
 
 
 def _branches(sets: list[list[ProcessRow]], depth: int, blamed: bool) -> list[Branch]:
-    forks = bunch(sets, lambda members: _frame(members, depth))
+    forks = group_by(sets, lambda members: _frame(members, depth))
     ranks = [sum(is_rank(row) for members in fork for row in members) for fork in forks]
     branches = []
     for fork, size in zip(forks, ranks, strict=True):
@@ -67,7 +67,7 @@ def _frame(members: list[ProcessRow], depth: int) -> Location | None:
 
 
 @dataclass
-class Step:
+class HistoryRow:
     seq: int
     cells: list[list[CollectiveRow]]  # One for each column; empty where there is no record.
     differs: bool
@@ -79,7 +79,7 @@ class History:
 
     group: str
     columns: list[tuple[str, bool]]  # A label, and whether they are to blame.
-    steps: list[Step]
+    steps: list[HistoryRow]
     left_out: str
 
 
@@ -87,7 +87,7 @@ def histories(rows: Sequence[ProcessRow]) -> tuple[list[History], int]:
     """The groups most worth a look, and how many others there are."""
     groups: dict[str, dict[tuple[bool, tuple[CollectiveRow, ...]], list[ProcessRow]]] = {}
     for row in rows:
-        for calls in bunch(row.collectives, lambda call: call.group):
+        for calls in group_by(row.collectives, lambda call: call.group):
             groups.setdefault(calls[0].group, {}).setdefault((row.culprit, tuple(calls)), []).append(row)
 
     def interest(name: str) -> tuple[int, ...]:
@@ -112,7 +112,7 @@ def _history(group: str, sets: list[list[ProcessRow]]) -> History:
     for seq in sorted(numbers.union(others[: MOST_CALLS - len(numbers)])):
         cells = [[call for call in calls if call.seq == seq] for calls in columns]
         differs = len({_must_match(call) for cell in cells for call in cell} - {""}) > 1
-        steps.append(Step(seq, cells, differs))
+        steps.append(HistoryRow(seq, cells, differs))
     return History(group, [(label(s), s[0].culprit) for s in sets], steps, label(left_out))
 
 

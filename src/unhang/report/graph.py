@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from unhang.model.ranks import unpack
 from unhang.model.report import ProcessRow
-from unhang.report.crowds import Crowd, crowds, is_rank
+from unhang.report.group_rows import RowGroup, group_rows, is_rank
 
 MOST_NODES = 8
 WIDTH, HEIGHT = 280, 96
@@ -15,14 +15,14 @@ LANE = 16  # Between the arrows that run under the boxes.
 
 
 @dataclass
-class Node:
-    crowd: Crowd
+class Box:
+    group: RowGroup
     x: int
     y: int
 
 
 @dataclass
-class Edge:
+class Arrow:
     source: int
     target: int
     path: str  # In SVG's notation.
@@ -30,24 +30,24 @@ class Edge:
 
 
 @dataclass
-class Graph:
-    nodes: list[Node]
-    edges: list[Edge]
+class WaitDiagram:
+    nodes: list[Box]
+    edges: list[Arrow]
     width: int
     height: int
 
 
-def wait_graph(rows: Sequence[ProcessRow]) -> Graph | None:
-    members = crowds(rows, MOST_NODES)
+def wait_graph(rows: Sequence[ProcessRow]) -> WaitDiagram | None:
+    members = group_rows(rows, MOST_NODES)
     if not members:
         return None
     awaited = _awaited(members)
-    layers = _layers(awaited, [crowd.culprit for crowd in members])
+    layers = _layers(awaited, [group.culprit for group in members])
     columns = [[n for n, layer in enumerate(layers) if layer == x] for x in range(max(layers), -1, -1)]
     tallest = max(map(len, columns))
     direct = all(abs(layers[n] - layers[t]) == 1 for n, targets in enumerate(awaited) for t in targets)
     side = MARGIN if direct else GAP_X // 2
-    nodes = [Node(crowd, 0, 0) for crowd in members]
+    nodes = [Box(group, 0, 0) for group in members]
     for x, column in enumerate(columns):
         for y, index in enumerate(column):
             nodes[index].x = side + x * (WIDTH + GAP_X)
@@ -62,26 +62,26 @@ def wait_graph(rows: Sequence[ProcessRow]) -> Graph | None:
                 lanes += 1
                 path = _around(nodes[source], nodes[target], bottom + LANE * lanes)
             # Ranks in one box may wait for each other in a chain, which is no cycle.
-            edges.append(Edge(source, target, path, source != target and _reaches(awaited, target, source)))
+            edges.append(Arrow(source, target, path, source != target and _reaches(awaited, target, source)))
     width = len(columns) * (WIDTH + GAP_X) - GAP_X + 2 * side
-    return Graph(nodes, edges, width, bottom + LANE * lanes + MARGIN)
+    return WaitDiagram(nodes, edges, width, bottom + LANE * lanes + MARGIN)
 
 
-def _awaited(members: list[Crowd]) -> list[set[int]]:
-    """For each crowd, the crowds that it waits for."""
-    by_rank = {row.rank: n for n, crowd in enumerate(members) for row in crowd.rows if is_rank(row)}
-    by_pid = {(row.host, row.pid): n for n, crowd in enumerate(members) for row in crowd.rows}
+def _awaited(members: list[RowGroup]) -> list[set[int]]:
+    """For each group, the groups that it waits for."""
+    by_rank = {row.rank: n for n, group in enumerate(members) for row in group.rows if is_rank(row)}
+    by_pid = {(row.host, row.pid): n for n, group in enumerate(members) for row in group.rows}
     awaited = []
-    for crowd in members:
-        ranks = {rank for text in {row.waits_for_ranks for row in crowd.rows} for rank in unpack(text)}
-        pids = {(row.host, pid) for row in crowd.rows for pid in row.waits_for_pids}
+    for group in members:
+        ranks = {rank for text in {row.waits_for_ranks for row in group.rows} for rank in unpack(text)}
+        pids = {(row.host, pid) for row in group.rows for pid in row.waits_for_pids}
         targets = {by_rank[rank] for rank in ranks if rank in by_rank}
         awaited.append(targets | {by_pid[pid] for pid in pids if pid in by_pid})
     return awaited
 
 
 def _layers(awaited: list[set[int]], culprits: list[bool]) -> list[int]:
-    """The length of the longest wait from each crowd. A cycle is cut so that its culprit comes last."""
+    """The length of the longest wait from each group. A cycle is cut so that its culprit comes last."""
     awaited = [
         {t for t in targets if not (culprits[n] and not culprits[t] and _reaches(awaited, t, n))}
         for n, targets in enumerate(awaited)
@@ -111,14 +111,14 @@ def _reaches(awaited: list[set[int]], start: int, goal: int) -> bool:
     return goal in seen
 
 
-def _across(source: Node, target: Node) -> str:
+def _across(source: Box, target: Box) -> str:
     """To the next column. An arrow that points back runs lower, so that a pair can be told apart."""
     way, x, y = (1, WIDTH, HEIGHT * 2 // 5) if target.x > source.x else (-1, 0, HEIGHT * 3 // 5)
     drop, span = target.y - source.y, way * (GAP_X - 12)
     return f"M{source.x + x} {source.y + y} c{span // 2} 0 {span // 2} {drop} {span} {drop} h{way * 10}"
 
 
-def _around(source: Node, target: Node, lane: int) -> str:
+def _around(source: Box, target: Box, lane: int) -> str:
     """Down a gap between columns, along a lane below all boxes, and up again."""
     start, end, out = source.y + HEIGHT * 4 // 5, target.y + HEIGHT * 4 // 5, GAP_X * 3 // 8
     along = target.x - source.x - WIDTH - 2 * out

@@ -12,7 +12,7 @@ from unhang.model.report import Location, ProcessRow, Report
 from unhang.model.version import __version__
 from unhang.report import graph, text
 from unhang.report.compare import Branch, histories, merged_stacks
-from unhang.report.crowds import is_rank
+from unhang.report.group_rows import is_rank
 
 LONGEST_TEXT = 4000
 FEWEST_IN_MAP = 9

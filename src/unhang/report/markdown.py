@@ -12,7 +12,7 @@ from unhang.model.report import Finding, Report
 from unhang.model.version import __version__
 from unhang.report import text
 from unhang.report.compare import distinct_stacks, histories
-from unhang.report.crowds import crowds, label
+from unhang.report.group_rows import group_rows, label
 from unhang.report.scrub import Scrubber
 
 MOST_CHARACTERS = 60_000  # GitHub takes 65,536 in an issue.
@@ -100,12 +100,12 @@ class _Page:
     def processes(self) -> str:
         rows = [
             [
-                self.prose(crowd.title) + (" **(to blame)**" if crowd.culprit else ""),
-                self.code(text.place(crowd.location), in_table=True),
-                self.code(crowd.source, in_table=True),
-                self.prose(crowd.doing),
+                self.prose(group.title) + (" **(to blame)**" if group.culprit else ""),
+                self.code(text.place(group.location), in_table=True),
+                self.code(group.source, in_table=True),
+                self.prose(group.doing),
             ]
-            for crowd in crowds(self.report.processes, MOST_ROWS)
+            for group in group_rows(self.report.processes, MOST_ROWS)
         ]
         return _grid(["Process", "Where", "Line", "Doing"], rows) if rows else ""
 

@@ -11,7 +11,7 @@ from rich.text import Text
 from unhang.model.causes import CAUSES
 from unhang.model.causes.cause import MACHINE
 from unhang.model.report import Finding, Report, Table
-from unhang.report.crowds import crowds
+from unhang.report.group_rows import group_rows
 from unhang.report.text import claim, clip, command, headline, inert, outcome, place, verdict
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ MOST_TABLE_ROWS = 64
 
 @dataclass(frozen=True)
 class Limits:
-    crowds: int
+    row_groups: int
     evidence: int
     fixes: int
     findings: int
@@ -98,18 +98,20 @@ class _Screen:
         return True
 
     def processes(self) -> None:
-        members = crowds(self.report.processes, self.limits.crowds) if self.report.status != "ok" else []
+        members = (
+            group_rows(self.report.processes, self.limits.row_groups) if self.report.status != "ok" else []
+        )
         if not members:
             return
-        styles = ["bold" if crowd.culprit else "" for crowd in members]
+        styles = ["bold" if group.culprit else "" for group in members]
         rows = [
             [
-                clip(crowd.title, 80),
-                clip(place(crowd.location), 80),
-                clip(crowd.source, 60),
-                clip(f"<- {crowd.doing or 'stuck here'}" if crowd.culprit else crowd.doing, 200),
+                clip(group.title, 80),
+                clip(place(group.location), 80),
+                clip(group.source, 60),
+                clip(f"<- {group.doing or 'stuck here'}" if group.culprit else group.doing, 200),
             ]
-            for crowd in members
+            for group in members
         ]
         if self.grid(rows, styles, wrap_last=36):
             return

@@ -1,4 +1,4 @@
-"""Runs one rung of the probe in children of the job's Python, under deadlines."""
+"""Runs one stage of the probe in children of the job's Python, under deadlines."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from typing import IO, Any
 from unhang.collect.bounded import start_helper
 from unhang.collect.files import injob_path
 from unhang.collect.redact import redact_text
-from unhang.model.probe import Result, Step, Trial
+from unhang.model.probe import ProbeStep, ProbeTrial, Result
 
 MARK = b"@unhang "
 DEADLINE_S = 20.0
@@ -35,7 +35,7 @@ class Runner:
     env: Mapping[str, str]
     deadline_s: float = DEADLINE_S
     progress: Callable[[str], None] = lambda _: None
-    # What the first rung found.
+    # What the first stage found.
     devices: list[str] = field(default_factory=list)
     backend: str = ""
 
@@ -43,19 +43,19 @@ class Runner:
     def ranks(self) -> int:
         return len(self.devices) or 2
 
-    def run(self, rung: str, setting: Mapping[str, str] | None = None, *options: str) -> Trial:
-        trial = Trial(rung=rung, setting=dict(setting or {}), result="passed")
+    def run(self, stage: str, setting: Mapping[str, str] | None = None, *options: str) -> ProbeTrial:
+        trial = ProbeTrial(stage=stage, setting=dict(setting or {}), result="passed")
         env = {"NCCL_DEBUG": "WARN", **self.env, **trial.setting}
         children: list[subprocess.Popen[bytes]] = []
         messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
         with tempfile.TemporaryDirectory(prefix="unhang-probe-", ignore_cleanup_errors=True) as folder:
             group = [str(self.ranks), self.backend, os.path.join(folder, "store")]
-            together = rung in ("all_reduce", "ddp")
+            together = stage in ("all_reduce", "ddp")
             try:
                 for rank in range(self.ranks if together else 1):
                     arguments = [str(rank), *group] if together else options
                     child = start_helper(
-                        [self.python, str(injob_path("probe.py")), rung, *arguments],
+                        [self.python, str(injob_path("probe.py")), stage, *arguments],
                         stdin=subprocess.PIPE,
                         stdout=subprocess.PIPE,
                         stderr=subprocess.STDOUT,
@@ -71,9 +71,9 @@ class Runner:
         return trial
 
     def _follow(
-        self, trial: Trial, children: list[subprocess.Popen[bytes]], messages: queue.SimpleQueue[Message]
+        self, trial: ProbeTrial, children: list[subprocess.Popen[bytes]], messages: queue.SimpleQueue[Message]
     ) -> None:
-        steps: dict[str, Step] = {}
+        steps: dict[str, ProbeStep] = {}
         # For each unfinished rank, the step that it is in and how long that may take.
         running = dict.fromkeys(range(len(children)), ("import torch", START_S))
         warning = ""
@@ -82,7 +82,7 @@ class Runner:
         def fail(rank: int, result: Result, detail: str) -> None:
             name = running[rank][0]
             if name not in steps:
-                trial.steps.append(steps.setdefault(name, Step(name=name, result=result)))
+                trial.steps.append(steps.setdefault(name, ProbeStep(name=name, result=result)))
             steps[name].result = result
             trial.detail = steps[name].detail = redact_text(f"{detail} {warning}".strip())
 
@@ -115,10 +115,12 @@ class Runner:
                 allowed = self.deadline_s * (SLOW_FACTOR if said["slow"] else 1)
                 running[rank] = (name, max(START_S, allowed) if name == "import torch" else allowed)
                 if name not in steps:
-                    steps[name] = Step(name=name, result="passed", devices=said["devices"], size=said["size"])
+                    steps[name] = ProbeStep(
+                        name=name, result="passed", devices=said["devices"], size=said["size"]
+                    )
                     trial.steps.append(steps[name])
                     under = "".join(f" with {variable}={value}" for variable, value in trial.setting.items())
-                    self.progress(f"{trial.rung}{under}: {name}")
+                    self.progress(f"{trial.stage}{under}: {name}")
             elif (step := steps[said["end"]]).result == "passed":
                 step.result, step.detail = said["result"], said.get("detail", "")
                 step.rate = min(filter(None, (step.rate, said.get("rate"))), default=None)

@@ -52,7 +52,7 @@ class Link:
         return ("between CPU roots", "host bridge", "switch")[min(self.shared, 2)]
 
 
-class View:
+class MachineView:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.hardware = machine.hardware or Hardware()

@@ -1,6 +1,6 @@
 """Judges a machine. A reading shows a risk, so it is at most `likely`; only a probe can prove a fault."""
 
-from unhang.facts.machine.view import View
+from unhang.facts.machine.view import MachineView
 from unhang.model.bundle import Bundle
 from unhang.model.machine import Machine
 from unhang.model.report import CONFIDENCE_ORDER, Finding, Unavailable
@@ -38,7 +38,7 @@ def judge(bundle: Bundle) -> Opinion:
 
 
 def examine(machine: Machine) -> Opinion:
-    view = View(machine)
+    view = MachineView(machine)
     opinion = Opinion(status="ok", unavailable=list(machine.unavailable))
     for check in CHECKS:
         try:
@@ -63,7 +63,7 @@ def examine(machine: Machine) -> Opinion:
     return opinion
 
 
-def _conclude(view: View, opinion: Opinion, probe_answered: bool) -> None:
+def _conclude(view: MachineView, opinion: Opinion, probe_answered: bool) -> None:
     nvml = view.nvml
     unanswered = nvml is not None and bool(nvml.problem) and nvml.error is None
     if any(finding.confident for finding in opinion.findings):

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator
 
-from unhang.facts.machine.view import View
+from unhang.facts.machine.view import MachineView
 from unhang.model.report import Finding, Unavailable
 
 # A finding, a note for the reader, or something that could not be checked.
 Remarks = Iterator[Finding | str | Unavailable]
-Check = Callable[[View], Remarks]
+Check = Callable[[MachineView], Remarks]
 
 
 def size(count: int) -> str:

@@ -1,7 +1,7 @@
 """The state of the GPUs: faults, the fabric, and who may use them."""
 
 from unhang.facts.machine.kernel import HARDWARE_XIDS, Event, events
-from unhang.facts.machine.view import View
+from unhang.facts.machine.view import MachineView
 from unhang.model.gpu import GPU_LOST, LIBRARY_NOT_FOUND, Gpu
 from unhang.model.report import Evidence, Finding, Fix, Unavailable
 from unhang.rules.machine.check import Remarks, age, size
@@ -15,7 +15,7 @@ RESET = Fix(
 )
 
 
-def faults(view: View) -> Remarks:
+def faults(view: MachineView) -> Remarks:
     signs: list[tuple[bool, str, Evidence]] = []  # Whether it is sure, what it means, and what was seen.
     for gpu in view.gpus:
         # A lost GPU upsets the whole driver, and leaves the others' numbers in doubt.
@@ -64,7 +64,7 @@ def _readings(gpu: Gpu) -> list[tuple[bool, str]]:
     return [(sure, what) for seen, sure, what in readings if seen]
 
 
-def _from_log(view: View, event: Event) -> tuple[bool, str, Evidence] | None:
+def _from_log(view: MachineView, event: Event) -> tuple[bool, str, Evidence] | None:
     gpu = next((gpu for gpu in view.gpus if gpu.address.startswith(event.device)), None)
     name = view.label([gpu]) if gpu else f"The device at {event.device}"
     needs_recovery = event.code == 154 and "(None)" not in event.line.text.rpartition(" to ")[2]
@@ -85,7 +85,7 @@ def _from_log(view: View, event: Event) -> tuple[bool, str, Evidence] | None:
     return sure, what, Evidence("kernel log", event.line.text + when)
 
 
-def fabric(view: View) -> Remarks:
+def fabric(view: MachineView) -> Remarks:
     hardware = view.hardware
     waiting = [gpu for gpu in view.visible if gpu.fabric_state in FABRIC_NOT_READY]
     registered = any(gpu.fabric_state == 3 for gpu in view.visible)
@@ -114,7 +114,7 @@ def fabric(view: View) -> Remarks:
     )
 
 
-def access(view: View) -> Remarks:
+def access(view: MachineView) -> Remarks:
     value = view.machine.env.get("CUDA_VISIBLE_DEVICES")
     if view.gpus and view.selection.problem:
         yield Finding(
@@ -149,7 +149,7 @@ def access(view: View) -> Remarks:
             )
 
 
-def occupants(view: View) -> Remarks:
+def occupants(view: MachineView) -> Remarks:
     lines, suspect = [], []
     for gpu in view.visible:
         for process in gpu.processes:

@@ -4,7 +4,7 @@ import difflib
 import re
 
 from unhang.facts.machine.known import COSTS
-from unhang.facts.machine.view import View
+from unhang.facts.machine.view import MachineView
 from unhang.model.machine import UNLIMITED, Interface
 from unhang.model.report import Confidence, Evidence, Finding, Fix
 from unhang.rules.machine.check import Remarks, size
@@ -25,7 +25,7 @@ _REAL_LOOKALIKES = ("NCCL_OOB_NET_IFNAME", "NCCL_MNNVL_ENABLE", "NCCL_PXN_DISABL
 _LOCAL_ONLY = re.compile(r"br-|veth|cni|flannel|cali|lxc|lxd|vmnet|vboxnet|podman|usb|enx|idrac")
 
 
-def shared_memory(view: View) -> Remarks:
+def shared_memory(view: MachineView) -> Remarks:
     total, free = view.resources.shm_total, view.resources.shm_free
     room = total if free is None else free
     if total is None or room is None or room >= SMALL_SHM:
@@ -46,7 +46,7 @@ def shared_memory(view: View) -> Remarks:
     )
 
 
-def limits(view: View) -> Remarks:
+def limits(view: MachineView) -> Remarks:
     def finding(name: str, confidence: Confidence, summary: str, how: str) -> Finding:
         return Finding(
             cause="resource-limit",
@@ -80,11 +80,11 @@ def nccl_matches(pattern: str, names: list[str]) -> list[str]:
     ]
 
 
-def _usable(view: View) -> list[Interface]:
+def _usable(view: MachineView) -> list[Interface]:
     return [each for each in view.resources.interfaces if each.up and each.addresses != []]
 
 
-def nccl_interface(view: View) -> str | None:
+def nccl_interface(view: MachineView) -> str | None:
     """The first that NCCL would try."""
     names = [each.name for each in _usable(view)]
     chosen = view.setting("NCCL_SOCKET_IFNAME")
@@ -94,7 +94,7 @@ def nccl_interface(view: View) -> str | None:
     return None
 
 
-def interfaces(view: View) -> Remarks:
+def interfaces(view: MachineView) -> Remarks:
     def finding(confidence: Confidence, summary: str, variable: str) -> Finding:
         fix = f"Set {variable} to the interface that links the nodes, or on one machine to lo, at no cost."
         return Finding(
@@ -133,7 +133,7 @@ def interfaces(view: View) -> Remarks:
             yield f"{summary} A job on several nodes needs GLOO_SOCKET_IFNAME."
 
 
-def infiniband(view: View) -> Remarks:
+def infiniband(view: MachineView) -> Remarks:
     adapters, wanted = view.resources.infiniband, view.setting("NCCL_IB_HCA")
     if view.setting("NCCL_IB_DISABLE") == "1" or not (wanted or (adapters and view.several_nodes)):
         return
@@ -148,7 +148,7 @@ def infiniband(view: View) -> Remarks:
         )
 
 
-def settings(view: View) -> Remarks:
+def settings(view: MachineView) -> Remarks:
     for name, (value, source) in view.settings.items():
         if cost := COSTS.get((name, value)):
             yield f"{name}={value}, set in {source}, {cost}."

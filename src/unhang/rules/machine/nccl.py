@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from unhang.facts.machine import cards
 from unhang.facts.machine.known import NCCL_BUGS, NcclBug
-from unhang.facts.machine.view import View, numbers
+from unhang.facts.machine.view import MachineView, numbers
 from unhang.model.gpu import Nccl
 from unhang.model.machine import UNLIMITED, Stray
 from unhang.model.report import Evidence, Finding, Fix, Unavailable
 from unhang.rules.machine.check import Remarks
 
-CONDITIONS: dict[str, Callable[[View], bool]] = {
+CONDITIONS: dict[str, Callable[[MachineView], bool]] = {
     "sm_120": lambda view: any(cards.capability(gpu) == 120 for gpu in view.visible),
     "no_numa": lambda view: view.hardware.numa_calls is False and numbers(view.driver) >= (560,),
     "nvswitch_error": lambda view: any(gpu.fabric_state == 3 and gpu.fabric_status for gpu in view.visible),
@@ -26,7 +26,7 @@ def build_name(nccl: Nccl) -> str:
     return f"{nccl.version}+cuda{nccl.cuda}" if nccl.cuda else nccl.version
 
 
-def known_bugs(view: View) -> Remarks:
+def known_bugs(view: MachineView) -> Remarks:
     nccl = view.python.nccl
     strays = list(view.machine.strays)
     if nccl and not nccl.version:
@@ -75,13 +75,13 @@ def _origin(nccl: Nccl) -> Evidence:
     return Evidence("nccl", f"{how} NCCL {nccl.version}; the library itself could not be read.")
 
 
-def package_name(view: View) -> str:
+def package_name(view: MachineView) -> str:
     wanted = f"nvidia-nccl-cu{(numbers(view.python.cuda) or (12,))[0]}"
     installed = view.python.nccl_packages
     return wanted if wanted in installed or not installed else next(iter(installed))
 
 
-def _finding(view: View, nccl: Nccl, bug: NcclBug, attempts: list[Stray]) -> Finding:
+def _finding(view: MachineView, nccl: Nccl, bug: NcclBug, attempts: list[Stray]) -> Finding:
     evidence = [_origin(nccl), *(Evidence("files", _failed_upgrade(stray)) for stray in attempts)]
     evidence.append(Evidence("gpus", f"This machine has {view.models(view.visible)}; see {bug.source}."))
     details = {}
@@ -120,7 +120,7 @@ def _finding(view: View, nccl: Nccl, bug: NcclBug, attempts: list[Stray]) -> Fin
     )
 
 
-def library_mismatch(view: View) -> Remarks:
+def library_mismatch(view: MachineView) -> Remarks:
     python, nccl = view.python, view.python.nccl
     if nccl is None or not nccl.version:
         return

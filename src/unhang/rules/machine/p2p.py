@@ -3,7 +3,7 @@
 from unhang.facts.machine import cards
 from unhang.facts.machine.kernel import events
 from unhang.facts.machine.known import BAD_DRIVERS
-from unhang.facts.machine.view import Link, View, numbers
+from unhang.facts.machine.view import Link, MachineView, numbers
 from unhang.model.gpu import Gpu
 from unhang.model.report import Confidence, Evidence, Finding, Fix, Unavailable
 from unhang.rules.machine.check import Remarks
@@ -14,13 +14,13 @@ PROBE = Fix(
 )
 
 
-def workaround(view: View) -> tuple[str, str]:
+def workaround(view: MachineView) -> tuple[str, str]:
     """The least costly setting that keeps NCCL off PCIe peer-to-peer."""
     with_nvlink = any(link.nvlink for link in view.links)
     return ("NCCL_P2P_LEVEL", "NVL") if with_nvlink else ("NCCL_P2P_DISABLE", "1")
 
 
-def iommu_fixes(view: View) -> list[Fix]:
+def iommu_fixes(view: MachineView) -> list[Fix]:
     off = "amd_iommu=off" if "AMD" in view.hardware.cpu_vendor + view.hardware.cpu else "intel_iommu=off"
     x2apic = ", and x2APIC, so CPU threads beyond 255 stay offline" if off.startswith("amd") else ""
     return [
@@ -33,7 +33,7 @@ def iommu_fixes(view: View) -> list[Fix]:
     ]
 
 
-def peer_to_peer(view: View) -> Remarks:
+def peer_to_peer(view: MachineView) -> Remarks:
     if view.machine.system != "linux":
         return
     over_pcie = [link for link in view.links if not link.nvlink and link.p2p is not False]
@@ -75,7 +75,7 @@ def _finding(confidence: Confidence, summary: str, evidence: list[Evidence], fix
     return Finding(cause="p2p-broken", confidence=confidence, summary=summary, evidence=evidence, fixes=fixes)
 
 
-def _iommu(view: View, links: list[Link]) -> list[Finding]:
+def _iommu(view: MachineView, links: list[Link]) -> list[Finding]:
     devices = {gpu.address[:-2] for gpu in view.visible}
     faults = [e for e in events(view.machine.kernel_log) if e.kind == "iommu" and e.device in devices]
     logged = [Evidence("kernel log", event.line.text) for event in faults[-2:]]
@@ -111,7 +111,7 @@ def _iommu(view: View, links: list[Link]) -> list[Finding]:
     return [_finding("likely" if sure else "possible", summary, evidence, iommu_fixes(view))]
 
 
-def _acs(view: View, links: list[Link]) -> list[Finding]:
+def _acs(view: MachineView, links: list[Link]) -> list[Finding]:
     if view.hardware.virtual:
         return []
     # The kernel turns ACS on in root ports along with the IOMMU; that traffic passes the CPU anyway.
@@ -142,7 +142,7 @@ def _acs(view: View, links: list[Link]) -> list[Finding]:
     ]
 
 
-def _drivers(view: View, links: list[Link]) -> list[Finding]:
+def _drivers(view: MachineView, links: list[Link]) -> list[Finding]:
     links = [link for link in links if cards.is_geforce(link.first) and cards.is_geforce(link.second)]
     for bad in BAD_DRIVERS:
         hit = [k for k in links if cards.capability(k.first) == cards.capability(k.second) == bad.capability]
@@ -165,7 +165,7 @@ def _drivers(view: View, links: list[Link]) -> list[Finding]:
     return [_finding("possible", summary, [Evidence("nvml", text)], [])]
 
 
-def link_width(view: View) -> Remarks:
+def link_width(view: MachineView) -> Remarks:
     narrow = [gpu for gpu in view.visible if gpu.width and gpu.width < max(gpu.max_width or 0, 16)]
     if not narrow or not any(not link.nvlink for link in view.links):
         return

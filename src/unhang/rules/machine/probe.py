@@ -3,13 +3,13 @@
 import re
 
 from unhang.facts.machine.known import COSTS
-from unhang.facts.machine.view import View
-from unhang.model.probe import Probe, Step, Trial
+from unhang.facts.machine.view import MachineView
+from unhang.model.probe import Probe, ProbeStep, ProbeTrial
 from unhang.model.report import Confidence, Evidence, Finding, Fix, Table, Unavailable
 from unhang.rules.machine.check import size
 from unhang.rules.opinion import Opinion
 
-RUNGS = {
+STAGES = {
     "compute": "compute",
     "copy": "copies",
     "comm": "torch.cuda.comm",
@@ -45,9 +45,9 @@ _BY_CURE = {
 }
 
 
-def weigh(view: View, probe: Probe, opinion: Opinion) -> bool:
+def weigh(view: MachineView, probe: Probe, opinion: Opinion) -> bool:
     """Add the probe's word to an opinion. Returns whether the probe came to an answer."""
-    opinion.tables += [*([_ladder(probe)] if probe.trials else []), *_pairs(probe), *_bandwidth(probe)]
+    opinion.tables += [*([_stages(probe)] if probe.trials else []), *_pairs(probe), *_bandwidth(probe)]
     if probe.not_run:
         opinion.unavailable.append(Unavailable("probe", probe.not_run))
     failed = [trial for trial in probe.trials if trial.result != "passed"]
@@ -101,11 +101,11 @@ def _merge(opinion: Opinion, found: Finding) -> None:
     opinion.findings.insert(0, found)
 
 
-def _culprit(trial: Trial) -> Step:
+def _culprit(trial: ProbeTrial) -> ProbeStep:
     return next(step for step in trial.steps if step.result == trial.result)
 
 
-def _by_message(trial: Trial) -> str | None:
+def _by_message(trial: ProbeTrial) -> str | None:
     return next((cause for pattern, cause in _BY_MESSAGE if re.search(pattern, trial.detail)), None)
 
 
@@ -113,40 +113,40 @@ def _spelled(setting: dict[str, str]) -> str:
     return " ".join(f"{name}={value}" for name, value in setting.items())
 
 
-def _where(trial: Trial) -> str:
+def _where(trial: ProbeTrial) -> str:
     step = _culprit(trial)
     return size(step.size) if step.name.endswith(" bytes") else step.name
 
 
-def _told(trial: Trial) -> str:
+def _told(trial: ProbeTrial) -> str:
     under = f" with {_spelled(trial.setting)}" if trial.setting else ""
-    return f"The {RUNGS[trial.rung]} test {_VERBS[trial.result]}{under} ({_where(trial)})"
+    return f"The {STAGES[trial.stage]} test {_VERBS[trial.result]}{under} ({_where(trial)})"
 
 
-def _finding(view: View, probe: Probe, failed: list[Trial], passive: list[Finding]) -> Finding:
+def _finding(view: MachineView, probe: Probe, failed: list[ProbeTrial], passive: list[Finding]) -> Finding:
     first = failed[0]
-    cure = next((t.setting for t in probe.trials if t.rung == "ddp" and t.result == "passed"), {})
+    cure = next((t.setting for t in probe.trials if t.stage == "ddp" and t.result == "passed"), {})
     sure = [finding.cause for finding in passive if finding.confident]
     if named := _by_message(first):
         cause = named
-    elif first.rung == "compute":
+    elif first.stage == "compute":
         cause = "gpu-fault" if probe.devices or view.visible else "collective-broken"
-    elif first.rung == "copy":
+    elif first.stage == "copy":
         cause = "p2p-broken"
     elif "nccl-known-bug" in sure and probe.backend == "nccl":
         cause = "nccl-known-bug"  # torch.cuda.comm uses NCCL too.
     elif cure:
         cause = _BY_CURE.get(next(iter(cure)), "collective-broken")
     else:
-        cause = "p2p-broken" if first.rung == "comm" and "p2p-broken" in sure else "collective-broken"
+        cause = "p2p-broken" if first.stage == "comm" and "p2p-broken" in sure else "collective-broken"
     # A deadline can be missed on a crowded machine; wrong values cannot be argued with.
-    confidence: Confidence = "proven" if first.result == "wrong" and first.rung == "copy" else "likely"
+    confidence: Confidence = "proven" if first.result == "wrong" and first.stage == "copy" else "likely"
     shown = [first, *(trial for trial in failed[1:] if not trial.setting)]
     evidence = [f"{_told(trial)}: {_culprit(trial).detail.rstrip('.')}." for trial in shown]
     if survivors := [pid for trial in probe.trials for pid in trial.survivors]:
         evidence.append(f"Process {survivors[0]} cannot be killed: it is stuck in the driver.")
     fixes, details = [], {}
-    copies = [trial for trial in probe.trials if trial.rung == "copy"]
+    copies = [trial for trial in probe.trials if trial.stage == "copy"]
     if cure:
         evidence.append(f"The collectives pass with {_spelled(cure)}, the least costly setting tried.")
         cost = " and ".join(COSTS.get(item, "keeps the job to this one machine") for item in cure.items())
@@ -173,7 +173,7 @@ def _finding(view: View, probe: Probe, failed: list[Trial], passive: list[Findin
     )
 
 
-def _copies_under_cure(copies: list[Trial]) -> str:
+def _copies_under_cure(copies: list[ProbeTrial]) -> str:
     if copies[0].result == "passed":
         return "Plain copies between the GPUs are intact."
     if not copies[-1].setting:
@@ -191,10 +191,10 @@ def _rate(rate: float | None) -> str:
     return f"{rate / 1e9:.1f} GB/s" if rate >= 1e9 else f"{rate / 1e6:.3g} MB/s"
 
 
-def _ladder(probe: Probe) -> Table:
+def _stages(probe: Probe) -> Table:
     rows = [
         [
-            RUNGS[trial.rung] + (f" with {_spelled(trial.setting)}" if trial.setting else ""),
+            STAGES[trial.stage] + (f" with {_spelled(trial.setting)}" if trial.setting else ""),
             _VERBS[trial.result] + ("" if trial.result == "passed" else f" ({_where(trial)})"),
         ]
         for trial in probe.trials
@@ -203,7 +203,7 @@ def _ladder(probe: Probe) -> Table:
 
 
 def _pairs(probe: Probe) -> list[Table]:
-    trial = next((trial for trial in probe.trials if trial.rung == "copy"), None)
+    trial = next((trial for trial in probe.trials if trial.stage == "copy"), None)
     if trial is None:
         return []
     cells = {
@@ -216,7 +216,9 @@ def _pairs(probe: Probe) -> list[Table]:
 
 
 def _bandwidth(probe: Probe) -> list[Table]:
-    trial = next((t for t in reversed(probe.trials) if t.rung == "all_reduce" and t.result == "passed"), None)
+    trial = next(
+        (t for t in reversed(probe.trials) if t.stage == "all_reduce" and t.result == "passed"), None
+    )
     steps = [step for step in trial.steps if step.rate] if trial else []
     if not trial or not steps:
         return []

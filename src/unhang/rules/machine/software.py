@@ -5,7 +5,7 @@ import re
 from unhang.facts.live.locks import is_ownerless
 from unhang.facts.machine import cards
 from unhang.facts.machine.known import CUDA_FOR, LEAST_DRIVER
-from unhang.facts.machine.view import View, numbers
+from unhang.facts.machine.view import MachineView, numbers
 from unhang.model.gpu import DRIVER_NOT_LOADED, VERSION_MISMATCH
 from unhang.model.machine import BuildLock, Python
 from unhang.model.report import Confidence, Evidence, Finding, Fix, Unavailable
@@ -14,7 +14,7 @@ from unhang.rules.machine.check import Remarks, age
 FIRST_TORCH_WITH_OS_LOCKS = (2, 14)
 
 
-def driver(view: View) -> Remarks:
+def driver(view: MachineView) -> Remarks:
     def finding(confidence: Confidence, summary: str, evidence: str, fix: str) -> Finding:
         return Finding(
             cause="driver-mismatch",
@@ -53,7 +53,7 @@ def driver(view: View) -> Remarks:
         )
 
 
-def build(view: View) -> Remarks:
+def build(view: MachineView) -> Remarks:
     python = view.python
     if view.machine.python and not python.torch:
         yield Unavailable(
@@ -121,7 +121,7 @@ def concerns(python: Python, found: BuildLock) -> bool:
     return not found.tag or not python.torch or found.tag.replace("t_", "_") == f"py{version}_{kind}"
 
 
-def build_locks(view: View) -> Remarks:
+def build_locks(view: MachineView) -> Remarks:
     python = view.python
     for found in view.machine.build_locks:
         lock = found.lock

@@ -1,7 +1,7 @@
 """The machine's versions and GPUs, for the reader."""
 
 from unhang.facts.machine import cards
-from unhang.facts.machine.view import View
+from unhang.facts.machine.view import MachineView
 from unhang.model.gpu import Gpu
 from unhang.model.report import Table
 from unhang.rules.machine.check import size
@@ -11,7 +11,7 @@ from unhang.rules.machine.nccl import build_name
 _SHORT = {"NVLink": "NVL", "switch": "SW", "host bridge": "HB", "between CPU roots": "SYS", "PCIe": "PCIe"}
 
 
-def environment(view: View) -> dict[str, str]:
+def environment(view: MachineView) -> dict[str, str]:
     python, hardware = view.python, view.hardware
     values = {
         "host": view.machine.host,
@@ -32,7 +32,7 @@ def environment(view: View) -> dict[str, str]:
     return {name: value for name, value in values.items() if value}
 
 
-def gpu_table(view: View) -> Table:
+def gpu_table(view: MachineView) -> Table:
     def row(gpu: Gpu) -> list[str]:
         sm = cards.capability(gpu)
         used = f"{size(gpu.memory_used)} of " if gpu.memory_used else ""
@@ -53,7 +53,7 @@ def gpu_table(view: View) -> Table:
     return Table("gpus", "GPUs", [columns[i] for i in kept], [[cells[i] for i in kept] for cells in rows])
 
 
-def topology_table(view: View) -> Table:
+def topology_table(view: MachineView) -> Table:
     kinds = {}
 
     def cell(first: Gpu, second: Gpu) -> str:

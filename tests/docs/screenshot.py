@@ -1,11 +1,11 @@
-"""Takes docs/report.png from the report of a job that really hangs: python -m tests.share.screenshot"""
+"""Takes docs/report.png from the report of a job that really hangs: python -m tests.docs.screenshot"""
 
 import shutil
 import tempfile
 from pathlib import Path
 
-from tests.share.browser import chromium
-from tests.share.command import SCRIPT, hanging_job, unhang
+from tests.support.browser import chromium
+from tests.support.command import SCRIPT, hanging_job, unhang
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="job-") as folder, chromium() as browser:

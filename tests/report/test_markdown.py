@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from tests.share import reports
+from tests.support import reports
 from unhang.model.report import Evidence, Report
 from unhang.report.markdown import render
 from unhang.report.scrub import Scrubber

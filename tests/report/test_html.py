@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.share import reports
-from tests.share.browser import chromium
+from tests.support import reports
+from tests.support.browser import chromium
 from unhang.model.ranks import pack
 from unhang.model.report import CollectiveRow, Location, ProcessRow, Report
 from unhang.report import graph
 from unhang.report.compare import histories, merged_stacks
-from unhang.report.crowds import crowds
+from unhang.report.group_rows import group_rows
 from unhang.report.html import render
 
 MARKUP = (
@@ -74,20 +74,20 @@ def test_the_users_files_are_shown_from_the_folder_that_they_share():
 
 
 @given(jobs(), st.integers(2, 8))
-def test_every_process_is_in_one_crowd_and_no_bystander_is_blamed(rows, most):
-    members = crowds(rows, most)
+def test_every_process_is_in_one_group_and_no_bystander_is_blamed(rows, most):
+    members = group_rows(rows, most)
     assert len(members) <= most
-    assert sorted(row.rank for crowd in members for row in crowd.rows) == list(range(len(rows)))
-    for crowd in members:
+    assert sorted(row.rank for group in members for row in group.rows) == list(range(len(rows)))
+    for group in members:
         assert all(
-            row.culprit == crowd.culprit and crowd.location in (None, row.location) for row in crowd.rows
+            row.culprit == group.culprit and group.location in (None, row.location) for row in group.rows
         )
 
 
 @given(jobs())
 def test_the_graph_draws_every_wait_and_no_boxes_overlap(rows):
     drawn = graph.wait_graph(rows)
-    box = {str(row.rank): n for n, node in enumerate(drawn.nodes) for row in node.crowd.rows}
+    box = {str(row.rank): n for n, node in enumerate(drawn.nodes) for row in node.group.rows}
     waits = {(row.rank, peer) for row in rows for peer in row.waits_for_ranks.replace("-", ",").split(",")}
     assert {(e.source, e.target) for e in drawn.edges} == {
         (box[str(a)], box[b]) for a, b in waits if b in box
@@ -101,21 +101,21 @@ def test_only_a_cycle_is_drawn_as_one_and_its_culprit_comes_last():
     rows = reports.mismatch(4).processes
     drawn = graph.wait_graph(rows)
     assert [edge.in_cycle for edge in drawn.edges] == [True, True]
-    assert max(drawn.nodes, key=lambda node: node.x).crowd.culprit
+    assert max(drawn.nodes, key=lambda node: node.x).group.culprit
     rows[1].waits_for_ranks = ""
     assert [edge.in_cycle for edge in graph.wait_graph(rows).edges] == [False]
 
 
 def test_the_culprit_stays_last_when_many_wait_for_it():
     *others, last = sorted(graph.wait_graph(reports.scattered(64).processes).nodes, key=lambda node: node.x)
-    assert last.crowd.culprit and len({node.x for node in others}) == 1
+    assert last.group.culprit and len({node.x for node in others}) == 1
 
 
 def test_a_pid_is_looked_up_on_its_own_host():
     rows = reports.full().processes
     rows.append(ProcessRow(rank=None, host="other", pid=77, role="process", name="twin", doing="asleep"))
     drawn = graph.wait_graph(rows)
-    awaited = {drawn.nodes[edge.target].crowd.label for edge in drawn.edges}
+    awaited = {drawn.nodes[edge.target].group.label for edge in drawn.edges}
     assert "worker of rank 1" in awaited and "twin" not in awaited
 
 

@@ -1,4 +1,4 @@
-"""Headless Chromium, driven by the Playwright that tests/install/share.sh installs."""
+"""Headless Chromium, driven by the Playwright that tests/install/report.sh installs."""
 
 import os
 import shutil
@@ -6,7 +6,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-TOOLS = Path(os.environ.get("UNHANG_TOOLS") or Path.home() / ".cache" / "unhang-test-tools") / "share"
+TOOLS = Path(os.environ.get("UNHANG_TOOLS") or Path.home() / ".cache" / "unhang-test-tools") / "report"
 # Chromium's own traffic is turned off, and no name resolves.
 QUIET = ["--disable-gpu", "--disable-quic", "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND"]
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.share import causes_page
-from tests.share.command import unhang
+from tests.docs import causes_page
+from tests.support.command import unhang
 from unhang.model.causes import CAUSES
 
 # Programs match on these, so none may ever go.
@@ -18,7 +18,7 @@ fork-unsafe waiting-for-input thread-deadlock rank-stopped stuck-io exit-hang ra
 
 def test_the_page_of_causes_is_up_to_date():
     current = causes_page.PAGE.read_text("utf-8") == causes_page.render()
-    assert current, "docs/causes.md is out of date: run python -m tests.share.causes_page"
+    assert current, "docs/causes.md is out of date: run python -m tests.docs.causes_page"
 
 
 def test_no_published_id_is_lost_and_each_has_a_fix():

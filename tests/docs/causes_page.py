@@ -1,4 +1,4 @@
-"""Writes docs/causes.md from the catalogue: python -m tests.share.causes_page"""
+"""Writes docs/causes.md from the catalogue: python -m tests.docs.causes_page"""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ from unhang.model.causes import CAUSES
 
 PAGE = Path(__file__).parents[2] / "docs" / "causes.md"
 INTRODUCTION = """\
-<!-- Generated from src/unhang/model/causes by: python -m tests.share.causes_page -->
+<!-- Generated from src/unhang/model/causes by: python -m tests.docs.causes_page -->
 # Causes
 
 Every cause that unhang can name. `unhang causes ID` prints one in the terminal.

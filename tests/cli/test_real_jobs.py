@@ -14,9 +14,10 @@ import psutil
 import pytest
 
 import unhang
-from tests.share import command
-from tests.share.webhook import SECRET, webhook
+from tests.support import command
+from tests.support.webhook import SECRET, webhook
 
+pytestmark = pytest.mark.usefixtures("no_proxy")
 TOKEN = "hf_" + "Ab3" * 11
 
 

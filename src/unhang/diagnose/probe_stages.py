@@ -1,11 +1,11 @@
-"""Climbs the probe's rungs and, where a collective fails, looks for the least costly setting that passes."""
+"""Runs the probe's stages and, where a collective fails, looks for the least costly setting that passes."""
 
 from collections.abc import Callable
 
 from unhang.collect.machine.trial import Runner
-from unhang.facts.machine.view import View
+from unhang.facts.machine.view import MachineView
 from unhang.model.machine import Machine
-from unhang.model.probe import Probe, Trial
+from unhang.model.probe import Probe, ProbeTrial
 from unhang.rules.machine import examine
 
 Setting = dict[str, str]
@@ -20,7 +20,7 @@ def danger(machine: Machine) -> str | None:
     for finding in examine(machine).findings:
         if finding.cause in ("p2p-broken", "gpu-fault") and finding.confident:
             return finding.summary
-    view = View(machine)
+    view = MachineView(machine)
     if view.nvml and view.nvml.stuck_in:
         return "The NVIDIA driver does not answer."
     over_pcie = [link for link in view.links if not link.nvlink and link.p2p is not False]
@@ -30,16 +30,16 @@ def danger(machine: Machine) -> str | None:
     return None
 
 
-def climb(runner: Runner, machine: Machine) -> Probe:
+def run_stages(runner: Runner, machine: Machine) -> Probe:
     probe = Probe()
 
-    def run(rung: str, setting: Setting | None = None, *options: str) -> Trial:
-        probe.trials.append(trial := runner.run(rung, setting, *options))
+    def run(stage: str, setting: Setting | None = None, *options: str) -> ProbeTrial:
+        probe.trials.append(trial := runner.run(stage, setting, *options))
         if trial.survivors:
             raise _Wedged
         return trial
 
-    view = View(machine)
+    view = MachineView(machine)
     try:
         if run("compute", None, *(["--expect-gpus"] if view.visible else [])).result == "passed":
             _between(run, runner, view)
@@ -51,7 +51,7 @@ def climb(runner: Runner, machine: Machine) -> Probe:
     return probe
 
 
-def _between(run: Callable[..., Trial], runner: Runner, view: View) -> None:
+def _between(run: Callable[..., ProbeTrial], runner: Runner, view: MachineView) -> None:
     copies = "passed"
     if len(runner.devices) > 1:
         copies = run("copy").result
@@ -62,13 +62,13 @@ def _between(run: Callable[..., Trial], runner: Runner, view: View) -> None:
     tried = settings(view, runner.backend, len(runner.devices), copies)
     # Each hang is one more chance to wedge the machine, so none is asked for twice.
     for setting in tried if copies == "hung" else [{}, *tried]:
-        if all(run(rung, setting).result == "passed" for rung in ("all_reduce", "ddp")):
+        if all(run(stage, setting).result == "passed" for stage in ("all_reduce", "ddp")):
             if setting and copies == "wrong":
                 run("copy", setting)
             return
 
 
-def settings(view: View, backend: str, gpus: int, copies: str) -> list[Setting]:
+def settings(view: MachineView, backend: str, gpus: int, copies: str) -> list[Setting]:
     """Those that could matter here and are not set already, from the least costly on one machine."""
     direct = gpus > 1
     # Where the links are under suspicion, each other setting would be one more risky hang.

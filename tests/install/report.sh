@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Chromium and Playwright, to look at the HTML report; zsh and fish, to try completion.
 set -euo pipefail
-tools="${UNHANG_TOOLS:-$HOME/.cache/unhang-test-tools}/share"
+tools="${UNHANG_TOOLS:-$HOME/.cache/unhang-test-tools}/report"
 missing=()
 command -v chromium >/dev/null || command -v google-chrome >/dev/null || missing+=(chromium fonts-dejavu-core)
 for shell in zsh fish; do command -v "$shell" >/dev/null || missing+=("$shell"); done

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from markdown_it import MarkdownIt
 
-from tests.share.command import run
+from tests.support.command import run
 
 SHELLS = ("sh", "bash", "shell", "console")
 

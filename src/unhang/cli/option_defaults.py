@@ -31,7 +31,7 @@ def variable(flag: str) -> str:
     return "UNHANG_" + flag.lstrip("-").replace("-", "_").upper()
 
 
-def furnish(command: click.Command) -> click.Command:
+def add_variables(command: click.Command) -> click.Command:
     for param in command.params:
         if isinstance(param, click.Option):
             flag = max(param.opts, key=len)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from tests.share import reports
+from tests.support import reports
 from unhang.cli.output import show
 from unhang.model.report import Report
 from unhang.report.terminal import render

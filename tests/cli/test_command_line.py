@@ -7,8 +7,8 @@ import sys
 import click
 import pytest
 
-from tests.share import reports
-from tests.share.command import environment, run, unhang
+from tests.support import reports
+from tests.support.command import environment, run, unhang
 from unhang.cli import main
 from unhang.cli.output import Outputs
 from unhang.model.errors import InputError

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 from markdown_it import MarkdownIt
 
-from tests.share.examples import Example, examples, invocations, perform
+from tests.docs.examples import Example, examples, invocations, perform
 from unhang.cli.main import COMMANDS, unhang
 from unhang.model import report
 

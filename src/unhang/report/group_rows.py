@@ -14,7 +14,7 @@ _PLURALS = {"worker": "workers", "launcher": "launchers", "rank": "ranks"}
 
 
 @dataclass
-class Crowd:
+class RowGroup:
     rows: list[ProcessRow]
     label: str  # Such as "ranks 1-3".
     hosts: str  # Such as "on node2"; empty where the job has one host.
@@ -28,23 +28,25 @@ class Crowd:
         return f"{self.label} {self.hosts}".rstrip()
 
 
-def crowds(rows: Sequence[ProcessRow], most: int) -> list[Crowd]:
-    """At most `most` crowds, culprits first. Every process that has something to show is in one."""
+def group_rows(rows: Sequence[ProcessRow], most: int) -> list[RowGroup]:
+    """At most `most` groups, culprits first. Every process that has something to show is in one."""
     shown = [row for row in rows if row.location or row.doing or row.culprit]
-    sets = bunch(shown, lambda row: (row.culprit, _own_name(row), row.location, row.doing))
+    sets = group_by(shown, lambda row: (row.culprit, _own_name(row), row.location, row.doing))
     if len(sets) > most:
         # In a ring, every rank waits for a different one.
-        sets = bunch(shown, lambda row: (row.culprit, row.role, row.location, _NUMBERS.sub("N", row.doing)))
+        sets = group_by(
+            shown, lambda row: (row.culprit, row.role, row.location, _NUMBERS.sub("N", row.doing))
+        )
     sets.sort(key=lambda members: not members[0].culprit)
     if len(sets) > most:
         guilty, waiting = ([s for s in sets if s[0].culprit == side] for side in (True, False))
         guilty = _fold(guilty, most - min(len(waiting), most // 2))
         sets = guilty + _fold(waiting, most - len(guilty))
     several_hosts = len({row.host for row in rows if row.host}) > 1
-    return [_crowd(members, several_hosts) for members in sets]
+    return [_row_group(members, several_hosts) for members in sets]
 
 
-def bunch(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
+def group_by(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
     sets: dict[object, list[T]] = {}
     for item in items:
         sets.setdefault(key(item), []).append(item)
@@ -82,13 +84,13 @@ def _fold(sets: list[list[ProcessRow]], most: int) -> list[list[ProcessRow]]:
     return [*sets[: most - 1], [row for members in sets[most - 1 :] for row in members]]
 
 
-def _crowd(rows: list[ProcessRow], with_hosts: bool) -> Crowd:
+def _row_group(rows: list[ProcessRow], with_hosts: bool) -> RowGroup:
     hosts = sorted({row.host for row in rows if row.host}) if with_hosts else []
     where = f"on {len(hosts)} hosts" if len(hosts) > 2 else f"on {', '.join(hosts)}" if hosts else ""
     first = rows[0]
     if (places := len({row.location for row in rows})) > 1:
-        return Crowd(rows, label(rows), where, None, "", f"at {places} different lines", first.culprit)
+        return RowGroup(rows, label(rows), where, None, "", f"at {places} different lines", first.culprit)
     doing = first.doing
     if any(row.doing != doing for row in rows):
         doing = f"{doing or 'here'} ({label([first])}; the others differ)"
-    return Crowd(rows, label(rows), where, first.location, first.source, doing, first.culprit)
+    return RowGroup(rows, label(rows), where, first.location, first.source, doing, first.culprit)

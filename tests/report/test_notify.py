@@ -2,12 +2,13 @@ import socket
 
 import pytest
 
-from tests.share import reports
-from tests.share.webhook import SECRET, webhook
+from tests.support import reports
+from tests.support.webhook import SECRET, webhook
 from unhang.model.errors import InputError
 from unhang.model.report import Report
 from unhang.supervise.notify import Notifier
 
+pytestmark = pytest.mark.usefixtures("no_proxy")
 PATIENT_S = 60
 BUSY = Report(status="busy", summary="Rank 1 is working.")
 
