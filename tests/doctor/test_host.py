@@ -10,7 +10,7 @@ import pytest
 
 from tests.doctor import machines as m
 from tests.doctor.machines import causes, sure
-from unhang.diagnose.doctor import doctor
+from unhang.diagnose.doctor import doctor, nccl_version
 
 UNHANG = [sys.executable, "-m", "unhang", "doctor"]
 NETWORK = {"sys/class/net/lo/operstate": "unknown", "sys/class/net/eth0/operstate": "up"}
@@ -110,6 +110,20 @@ def test_interface_filters(check, monkeypatch, variable, value, expected):
 def test_a_host_name_on_loopback_matters_between_nodes(check, monkeypatch, nodes, expected):
     monkeypatch.setenv("SLURM_NNODES", nodes)
     assert causes(check(NETWORK | {"etc/hosts": "127.0.1.1 rig # Debian's default\n"})) == expected
+
+
+@pytest.mark.parametrize(
+    ("nccl", "interface", "found"),
+    [("2.27.7+cuda12.9", "virbr0", [("wrong-interface", "possible")]), ("2.28.3+cuda12.9", "wan0", [])],
+)
+def test_libvirts_bridge_matters_to_an_older_nccl(check, tmp_path, monkeypatch, nccl, interface, found):
+    monkeypatch.setenv("SLURM_NNODES", "2")
+    files = {f"sys/class/net/{name}/operstate": "up" for name in ("lo", "virbr0", "wan0")}
+    python = m.environment(tmp_path / "venv", nccl=nccl)
+    report = check(files, python, gpus=[m.A6000])
+    assert (report.environment["nccl interface"], causes(report)) == (interface, found)
+    assert nccl_version(python) == nccl.partition("+")[0]
+    assert nccl_version(str(tmp_path / "no-python")) == ""
 
 
 @pytest.mark.parametrize(("override", "expected"), [(None, ["wrong-interface"]), ("eth0", [])])

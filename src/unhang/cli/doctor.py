@@ -44,7 +44,7 @@ def doctor(
       unhang doctor --sysroot /host
       srun --nodes 4 unhang doctor --probe
     """
-    from unhang.diagnose.doctor import examine
+    from unhang.diagnose.doctor import examine, nccl_version
     from unhang.diagnose.store import conclude
 
     if deadline is not None and not 0 < deadline <= 86400:
@@ -54,7 +54,7 @@ def doctor(
     if probe and "SLURM_STEP_ID" in os.environ:  # First, while the nodes are still in step.
         from unhang.cluster.links import probe_step
 
-        links = probe_step(shared_dir)
+        links = probe_step(shared_dir, nccl_version(python))
     with _progress() as progress:
         bundle = examine(python, sysroot, probe, lambda reason: _consent(reason, yes), progress, deadline)
     if links:

@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
@@ -19,6 +19,7 @@ from unhang.cluster.papers import home_key
 from unhang.cluster.slurm import number
 from unhang.collect.bounded import within
 from unhang.model.cluster import LinkTest, Member
+from unhang.model.interfaces import nccl_interface
 from unhang.model.live import Record
 
 T = TypeVar("T")
@@ -38,13 +39,13 @@ class Offer(Record):
     interfaces: dict[str, list[str]]
 
 
-def probe_step(shared: str | None) -> list[LinkTest]:
+def probe_step(shared: str | None, nccl_version: str = "") -> list[LinkTest]:
     """The results of every node of this Slurm step; none if it has only one."""
     if (number(os.environ.get("SLURM_STEP_NUM_NODES")) or 1) < 2:
         return []
     folder, member = GuardedFolder(shared_dir(shared)), describe(socket.gethostname(), 0, [], os.environ)
     try:
-        return within(RESULTS_S + 30, _Probe(folder, member, os.environ).run)
+        return within(RESULTS_S + 30, _Probe(folder, member, os.environ, nccl_version).run)
     except OSError as error:
         detail = f"{folder.root} ({error.strerror or error})"
         return [LinkTest(source="", target=member.host, outcome="absent", detail=detail)]
@@ -59,8 +60,8 @@ def partners(index: int, count: int) -> list[int]:
 
 
 class _Probe:
-    def __init__(self, folder: Folder, member: Member, env: Mapping[str, str]) -> None:
-        self.folder, self.member, self.env = folder, member, env
+    def __init__(self, folder: Folder, member: Member, env: Mapping[str, str], nccl_version: str) -> None:
+        self.folder, self.member, self.env, self.nccl_version = folder, member, env, nccl_version
         self.key = f"{home_key(member, env, 0)}-probe"
         self.count = number(env.get("SLURM_STEP_NUM_NODES")) or 1
         self.index = number(env.get("SLURM_NODEID")) or 0
@@ -76,7 +77,7 @@ class _Probe:
                 host=self.member.host,
                 port=listener.getsockname()[1],
                 token=os.urandom(16),
-                chosen=chosen_addresses(self.member, self.env),
+                chosen=chosen_addresses(self.member, self.env, self.nccl_version),
                 interfaces=self.member.interfaces,
             )
             threading.Thread(target=_serve, args=(listener, offer.token), daemon=True).start()
@@ -126,7 +127,7 @@ class _Probe:
         return tests
 
 
-def chosen_addresses(member: Member, env: Mapping[str, str]) -> list[LinkTest]:
+def chosen_addresses(member: Member, env: Mapping[str, str], nccl_version: str = "") -> list[LinkTest]:
     """Where each library would tell its peers to connect."""
     addresses = {name: entries[0].partition("/")[0] for name, entries in member.interfaces.items()}
 
@@ -148,20 +149,8 @@ def chosen_addresses(member: Member, env: Mapping[str, str]) -> list[LinkTest]:
     if setting := env.get("NCCL_SOCKET_IFNAME"):
         chosen.append(choice(nccl_interface(list(addresses), setting), f"NCCL_SOCKET_IFNAME={setting}"))
     elif "driver" in member.versions:
-        chosen.append(choice(nccl_interface(list(addresses), ""), "NCCL's default order"))
+        chosen.append(choice(nccl_interface(list(addresses), "", nccl_version), "NCCL's default order"))
     return chosen
-
-
-def nccl_interface(names: list[str], setting: str) -> str:
-    """As NCCL's src/misc/socket.cc: prefixes, which ^ excludes and = makes exact."""
-
-    def matcher(text: str) -> Callable[[str], bool]:
-        exclude, exact = text.startswith("^"), text.removeprefix("^").startswith("=")
-        wanted = tuple(filter(None, text.lstrip("^=").split(",")))
-        return lambda name: exclude != (name in wanted if exact else name.startswith(wanted))
-
-    order = [setting] if setting else ["ib", "^docker,lo,virbr", "docker", "lo", "virbr"]
-    return next((name for text in order for name in filter(matcher(text), names)), "")
 
 
 def _own_address(host: str) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 
 from unhang.collect.bounded import within
 from unhang.collect.machine.packages import default_python, read_python
@@ -13,6 +14,8 @@ from unhang.model.errors import InputError
 from unhang.model.machine import Machine, Python
 from unhang.model.probe import Probe
 from unhang.model.report import Report
+
+PACKAGES_S = 10
 
 
 def doctor(
@@ -64,15 +67,6 @@ def _probe(
 
 def inspect(python: str | None = None, sysroot: str | None = None) -> Machine:
     """The passive readings. Raises InputError for a bad interpreter or sysroot."""
-
-    def find_python() -> Python:
-        if python is None:
-            return default_python(os.environ)
-        try:
-            return read_python(python, os.environ)
-        except InputError as error:
-            raise InputError(f"--python {error}") from None
-
     if sysroot is not None:
         try:
             problem = within(2, lambda: _sysroot_problem(sysroot))
@@ -80,7 +74,24 @@ def inspect(python: str | None = None, sysroot: str | None = None) -> Machine:
             problem = str(error)
         if problem:
             raise InputError(f"--sysroot {sysroot}: {problem}")
-    return survey(os.environ, find_python, sysroot)
+    return survey(os.environ, lambda: _find_python(python), sysroot)
+
+
+def nccl_version(python: str | None) -> str:
+    """Of the NCCL that this Python would load. Empty where that fails, which `inspect` then reports."""
+    with suppress(InputError, OSError):
+        if nccl := within(PACKAGES_S, lambda: _find_python(python)).nccl:
+            return nccl.version
+    return ""
+
+
+def _find_python(python: str | None) -> Python:
+    if python is None:
+        return default_python(os.environ)
+    try:
+        return read_python(python, os.environ)
+    except InputError as error:
+        raise InputError(f"--python {error}") from None
 
 
 def _sysroot_problem(folder: str) -> str | None:

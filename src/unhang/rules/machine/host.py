@@ -5,6 +5,7 @@ import re
 
 from unhang.facts.machine.known import COSTS
 from unhang.facts.machine.view import MachineView
+from unhang.model.interfaces import nccl_interface, nccl_matches
 from unhang.model.machine import UNLIMITED, Interface
 from unhang.model.report import Confidence, Evidence, Finding, Fix
 from unhang.rules.machine.check import Remarks, size
@@ -22,7 +23,7 @@ LEAST_MEMLOCK = 1 << 30
 _SWITCHES = ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE", "NCCL_NVLS_ENABLE")
 _OFTEN_TYPED = (*_SWITCHES, "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "CUDA_VISIBLE_DEVICES")
 _REAL_LOOKALIKES = ("NCCL_OOB_NET_IFNAME", "NCCL_MNNVL_ENABLE", "NCCL_PXN_DISABLE", "NCCL_RAS_ENABLE")
-_LOCAL_ONLY = re.compile(r"br-|veth|cni|flannel|cali|lxc|lxd|vmnet|vboxnet|podman|usb|enx|idrac")
+_LOCAL_ONLY = re.compile(r"br-|virbr|veth|cni|flannel|cali|lxc|lxd|vmnet|vboxnet|podman|usb|enx|idrac")
 
 
 def shared_memory(view: MachineView) -> Remarks:
@@ -68,30 +69,15 @@ def limits(view: MachineView) -> Remarks:
         yield finding("memlock", "possible", summary, "ulimit -l unlimited, or --ulimit memlock=-1 in Docker")
 
 
-def nccl_matches(pattern: str, names: list[str]) -> list[str]:
-    """NCCL's filters: prefixes with commas between, after ^ to exclude them or = to match whole names."""
-    exclude, pattern = pattern.startswith("^"), pattern.removeprefix("^")
-    exact, pattern = pattern.startswith("="), pattern.removeprefix("=")
-    wanted = [part.partition(":")[0] for part in pattern.split(",") if part]
-    return [
-        name
-        for name in names
-        if (not wanted or any(name == part if exact else name.startswith(part) for part in wanted)) != exclude
-    ]
-
-
 def _usable(view: MachineView) -> list[Interface]:
     return [each for each in view.resources.interfaces if each.up and each.addresses != []]
 
 
-def nccl_interface(view: MachineView) -> str | None:
-    """The first that NCCL would try."""
+def chosen_interface(view: MachineView) -> str:
+    """The first that this machine's NCCL would try, or ""."""
+    version = view.python.nccl.version if view.python.nccl else ""
     names = [each.name for each in _usable(view)]
-    chosen = view.setting("NCCL_SOCKET_IFNAME")
-    for pattern in [chosen] if chosen else ["ib", "^docker,lo,virbr", "docker", "lo", "virbr"]:
-        if matches := nccl_matches(pattern, names):
-            return matches[0]
-    return None
+    return nccl_interface(names, view.setting("NCCL_SOCKET_IFNAME") or "", version)
 
 
 def interfaces(view: MachineView) -> Remarks:
@@ -112,9 +98,9 @@ def interfaces(view: MachineView) -> Remarks:
     nccl, gloo, first = (
         view.setting("NCCL_SOCKET_IFNAME"),
         view.setting("GLOO_SOCKET_IFNAME"),
-        nccl_interface(view),
+        chosen_interface(view),
     )
-    if nccl and first is None:
+    if nccl and not first:
         source = view.settings["NCCL_SOCKET_IFNAME"][1]
         summary = f"NCCL_SOCKET_IFNAME={nccl}, set in {source}, matches no interface, so NCCL cannot start."
         yield finding("likely", summary, "NCCL_SOCKET_IFNAME")

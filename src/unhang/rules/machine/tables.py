@@ -5,7 +5,7 @@ from unhang.facts.machine.view import MachineView
 from unhang.model.gpu import Gpu
 from unhang.model.report import Table
 from unhang.rules.machine.check import size
-from unhang.rules.machine.host import nccl_interface
+from unhang.rules.machine.host import chosen_interface
 from unhang.rules.machine.nccl import build_name
 
 _SHORT = {"NVLink": "NVL", "switch": "SW", "host bridge": "HB", "between CPU roots": "SYS", "PCIe": "PCIe"}
@@ -26,7 +26,7 @@ def environment(view: MachineView) -> dict[str, str]:
         "torch": python.torch,
         "cuda": python.cuda,
         "nccl": build_name(python.nccl) if python.nccl else "",
-        "nccl interface": (nccl_interface(view) or "") if view.gpus else "",
+        "nccl interface": chosen_interface(view) if view.gpus else "",
         "/dev/shm": size(view.resources.shm_total) if view.resources.shm_total else "",
     }
     return {name: value for name, value in values.items() if value}
