@@ -13,6 +13,7 @@ A6000 = ("NVIDIA RTX A6000", 0x2230)
 A100_SXM = ("NVIDIA A100-SXM4-80GB", 0x20B2)
 RYZEN = "AMD Ryzen 7 1800X Eight-Core Processor"
 THREADRIPPER = "AMD Ryzen Threadripper 1950X 16-Core Processor"
+ARM = {"proc/cpuinfo": "processor\t: 0\nCPU implementer\t: 0x41\nCPU part\t: 0xd4f\n"}
 
 
 def write(path: Path, content: str | bytes) -> Path:

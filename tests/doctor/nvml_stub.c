@@ -32,7 +32,7 @@ DEVICE(EnforcedPowerLimit, unsigned *milliwatts) { ENTER; *milliwatts = 300000; 
 DEVICE(MemoryInfo, unsigned long long *memory) { ENTER; memory[0] = 48ULL << 30; memory[1] = 47ULL << 30; memory[2] = 1ULL << 30; return 0; }
 DEVICE(ComputeMode, unsigned *mode) { ENTER; *mode = number("STUB_MODE", 0); return 0; }
 DEVICE(TotalEccErrors, int kind, int counter, unsigned long long *count) { ENTER; *count = kind == 1 ? number("STUB_ECC", 0) : 5; return 0; }
-DEVICE(GpuFabricInfo, Fabric *fabric) { ENTER; fabric->state = number("STUB_FABRIC", 0); return fabric->state ? 0 : 3; }
+DEVICE(GpuFabricInfo, Fabric *fabric) { ENTER; fabric->state = number("STUB_FABRIC", 0); fabric->status = number("STUB_FABRIC_STATUS", 0); return fabric->state ? 0 : 3; }
 DEVICE(P2PStatus, void *other, int kind, unsigned *status) { ENTER; *status = kind == 2 ? number("STUB_NVLINK", 5) : number("STUB_P2P", 0); return 0; }
 
 /* STUB_PID is on GPU 0. */

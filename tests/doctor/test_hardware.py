@@ -197,3 +197,12 @@ def test_no_device_list_shows_a_gpu_twice(value):
 def test_acs_is_read_back_and_garbage_ends(control, garbage):
     assert acs_control(m.bridge_config(control)) == control
     assert 0 <= acs_control(bytes(256) + garbage * 60) <= 0xFFFF
+
+
+@pytest.mark.parametrize(
+    ("files", "advised", "unknown"),
+    [(m.ARM, "iommu.passthrough=1", "iommu="), ({}, "iommu=pt", "iommu.pass")],
+)
+def test_the_kernel_option_suits_the_cpu(check, files, advised, unknown):
+    said = words(check(iommu="", files=files).findings[0])
+    assert advised in said and unknown not in said

@@ -12,7 +12,8 @@ from unhang.collect.gpus import read_nvml
 from unhang.collect.machine.hardware import read_hardware
 from unhang.collect.machine.root import Root
 from unhang.diagnose.doctor import inspect
-from unhang.model.machine import Machine
+from unhang.model.gpu import Nccl
+from unhang.model.machine import UNLIMITED, Host, Machine, Python
 from unhang.rules.machine import examine
 
 
@@ -46,6 +47,7 @@ def test_a_healthy_driver_is_read_despite_missing_symbols(nvml):
         ({"init": 18}, [("driver-mismatch", "likely")]),
         ({"fabric": 2}, [("fabric-manager-down", "likely")]),
         ({"fabric": 3}, []),
+        ({"fabric": 3, "fabric_status": 23}, [("fabric-manager-down", "likely")]),
         ({"mode": 2}, [("invalid-device", "likely")]),
         ({"mode": 3}, []),
         ({"mode": 3, "pid": 4242}, [("invalid-device", "possible")]),
@@ -86,3 +88,16 @@ def test_a_crash_in_the_library_costs_only_nvml(nvml, judge):
 def test_processes_on_a_gpu_are_named(nvml):
     nvml(pid=os.getpid())
     assert inspect(sys.executable).nvml.gpus[0].processes[0].name == psutil.Process().name()
+
+
+@pytest.mark.parametrize(("files", "expected"), [(m.ARM, [("nccl-known-bug", "possible")]), ({}, [])])
+def test_an_unlimited_stack_matters_only_where_nvlink_spans_nodes(nvml, tmp_path, files, expected):
+    nvml(fabric=3, nvlink=0)
+    machine = Machine(
+        host="rig",
+        hardware=read_hardware(Root(str(m.sysroot(tmp_path, [m.A6000] * 2, iommu=None, files=files)))),
+        resources=Host(limits={"stack": UNLIMITED}),
+        python=Python(executable="python", nccl=Nccl(version="2.27.5")),
+        nvml=read_nvml(60),
+    )
+    assert causes(examine(machine)) == expected

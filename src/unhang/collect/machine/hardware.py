@@ -27,7 +27,8 @@ def read_hardware(root: Root) -> Hardware:
         kernel=kernel,
         cmdline=[option for option in options if re.match(r"(amd_|intel_)?iommu[=.]|pcie?[=_]", option)],
         cpu=_find(r"(?m)^model name\s*: *(.+)", cpuinfo),
-        cpu_vendor=_find(r"(?m)^vendor_id\s*: *(.+)", cpuinfo),
+        cpu_vendor=_find(r"(?m)^vendor_id\s*: *(.+)", cpuinfo)
+        or ("Arm" if "CPU implementer" in cpuinfo else ""),
         virtual=_is_virtual(root, cpuinfo, kernel),
         driver=_find(r"NVRM version:.*?\s(\d{3,}\.\d+(?:\.\d+)?)\b", root.text("/proc/driver/nvidia/version"))
         or root.text("/sys/module/nvidia/version"),

@@ -10,6 +10,7 @@ from contextlib import suppress
 import psutil
 
 from unhang.collect.system import procfs, tcp
+from unhang.collect.system.cgroup import oom_kills
 from unhang.collect.system.portable import System
 from unhang.collect.system.procfs import link, listing, number, read, stat_fields
 from unhang.model.live import Process, Socket
@@ -148,8 +149,7 @@ class Linux(System):
         return gaps[min(gaps)] if gaps else None
 
     def oom_kills(self) -> int:
-        group = read("/proc/self/cgroup").rpartition("0::")[2].strip()
-        return number(read(f"/sys/fs/cgroup{group}/memory.events") or read("/proc/vmstat"), "oom_kill")
+        return oom_kills()
 
     def agent_settings(self) -> dict[str, str]:
         scope = int(read("/proc/sys/kernel/yama/ptrace_scope") or 0)

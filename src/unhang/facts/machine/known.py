@@ -58,7 +58,7 @@ NCCL_BUGS = (
         fixed=(2, 28),
         needs="unlimited_stack",
         confidence="possible",
-        effect="can crash under ulimit -s unlimited, which leaves its threads a small stack",
+        effect="can crash on multi-node NVLink under ulimit -s unlimited, which shrinks its threads' stacks",
         source="NCCL 2.27.6 release notes",
         advice="Run ulimit -s 8192 before the launch. Only very deep recursion would notice.",
     ),

@@ -14,6 +14,7 @@ from unhang.model.gpu import Gpu
 from unhang.model.machine import Hardware, Host, Machine, Python
 
 ACS_REDIRECTS = 0x04 | 0x08  # ReqRedir and CmpltRedir.
+FABRIC_COMPLETED = 3  # NVML's state once a GPU has tried to join. Its status says whether it did.
 _OTHER_OWNERS = ("vfio-pci", "pci-stub", "pciback", "nouveau")
 
 
@@ -142,6 +143,18 @@ class MachineView:
 
     def setting(self, name: str) -> str | None:
         return self.settings[name][0] if name in self.settings else None
+
+    @property
+    def is_arm(self) -> bool:
+        return self.hardware.cpu_vendor == "Arm"
+
+    @property
+    def failed_to_join_fabric(self) -> list[Gpu]:
+        return [gpu for gpu in self.visible if gpu.fabric_state == FABRIC_COMPLETED and gpu.fabric_status]
+
+    @property
+    def in_fabric(self) -> bool:
+        return any(gpu.fabric_state == FABRIC_COMPLETED and not gpu.fabric_status for gpu in self.visible)
 
     @property
     def several_nodes(self) -> bool:

@@ -88,10 +88,12 @@ def _from_log(view: MachineView, event: Event) -> tuple[bool, str, Evidence] | N
 def fabric(view: MachineView) -> Remarks:
     hardware = view.hardware
     waiting = [gpu for gpu in view.visible if gpu.fabric_state in FABRIC_NOT_READY]
-    registered = any(gpu.fabric_state == 3 for gpu in view.visible)
     if waiting:
         evidence = Evidence("nvml", f"{view.label(waiting)} did not finish joining the NVLink fabric.")
-    elif not hardware.nvswitches or not view.visible or registered or hardware.fabric_manager:
+    elif failed := view.failed_to_join_fabric:
+        text = f"{view.label(failed)} failed to join the NVLink fabric (error {failed[0].fabric_status})."
+        evidence = Evidence("nvml", text)
+    elif not hardware.nvswitches or not view.visible or view.in_fabric or hardware.fabric_manager:
         return
     elif hardware.fabric_manager is None:
         reason = "not among the processes that can be seen from here; check it on the host with systemctl"

@@ -14,9 +14,10 @@ from unhang.rules.machine.check import Remarks
 CONDITIONS: dict[str, Callable[[MachineView], bool]] = {
     "sm_120": lambda view: any(cards.capability(gpu) == 120 for gpu in view.visible),
     "no_numa": lambda view: view.hardware.numa_calls is False and numbers(view.driver) >= (560,),
-    "nvswitch_error": lambda view: any(gpu.fabric_state == 3 and gpu.fabric_status for gpu in view.visible),
+    "nvswitch_error": lambda view: bool(view.failed_to_join_fabric),
+    # The crashes were seen where NVLink spans nodes. Those racks have Grace CPUs and a managed fabric.
     "unlimited_stack": lambda view: (
-        view.resources.limits.get("stack") == UNLIMITED and any(link.nvlink for link in view.links)
+        view.resources.limits.get("stack") == UNLIMITED and view.is_arm and view.in_fabric
     ),
 }
 _FROM_ENV = ("LD_PRELOAD", "LD_LIBRARY_PATH")

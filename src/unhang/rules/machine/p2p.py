@@ -21,6 +21,12 @@ def workaround(view: MachineView) -> tuple[str, str]:
 
 
 def iommu_fixes(view: MachineView) -> list[Fix]:
+    if view.is_arm:  # The other options exist only on x86.
+        text = (
+            "Add iommu.passthrough=1 to the kernel's command line and reboot, unless the machine's maker "
+            "advises against it. The host's memory is then no longer shielded from faulty or hostile devices."
+        )
+        return [Fix(text)]
     off = "amd_iommu=off" if "AMD" in view.hardware.cpu_vendor + view.hardware.cpu else "intel_iommu=off"
     x2apic = ", and x2APIC, so CPU threads beyond 255 stay offline" if off.startswith("amd") else ""
     return [
@@ -89,7 +95,8 @@ def _iommu(view: MachineView, links: list[Link]) -> list[Finding]:
     exposed = [link for link in translated if _uses_p2p(link)]
     gpus = _ends(exposed or translated)
     kind = next(gpu.iommu for gpu in gpus if view.iommu(gpu) == "translating")
-    mode = "no iommu=pt on the kernel's command line" if kind == "untyped" else f"group type {kind}"
+    option = "iommu.passthrough=1" if view.is_arm else "iommu=pt"
+    mode = f"no {option} on the kernel's command line" if kind == "untyped" else f"group type {kind}"
     cpu = f" ({view.hardware.cpu})" if view.hardware.cpu else ""
     place = "This is bare metal" if view.hardware.virtual is False else "If this is bare metal"
     evidence = [
