@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest -n 4 --dist worksteal --durations 10
 WINE_TESTS := $(BIN)/python -m pytest tests/windows
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-all test-ci test-gpu tools lint bench soak clean
+.PHONY: demo test test-all test-ci test-gpu gpu-packages tools lint bench soak clean
 
 demo: $(READY)
 	$(BIN)/unhang demo
@@ -28,8 +28,17 @@ test-all: tools
 	$(PYTEST) -m "not gpu" --ignore tests/windows
 	$(WINE_TESTS)
 
-test-gpu: $(READY)
-	$(BIN)/python -m pytest -m gpu
+# It installs nothing, since GPU machines often have no network. RIG=1 tries it without a GPU.
+test-gpu:
+	bash tests/gpu/run.sh $(if $(RIG),--rig) \
+		$(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
+
+# What test-gpu needs besides torch, to carry to such a machine: make gpu-packages FOR_PYTHON=3.12
+gpu-packages:
+	rm -rf .tools/gpu-packages
+	sed -n '/^dependencies = \[/,/^\]/s/^ *"\(.*\)",$$/\1/p' pyproject.toml | xargs \
+		$(PYTHON) -m pip install --quiet --no-compile --only-binary=:all: --target .tools/gpu-packages \
+		$(if $(FOR_PYTHON),--python-version $(FOR_PYTHON)) pytest pytest-timeout hypothesis
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ from hypothesis import settings
 from tests.support.harness import Lab
 from tests.support.rig import Rig
 
+pytest.register_assert_rewrite("tests.support.nccl_jobs")
 TEST_SETTINGS = ("UNHANG_TOOLS", "UNHANG_RIG")
 
 # The same examples on every run, and no deadline: speed belongs in the benchmarks.

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests.nccl.conftest import JOBS
 from tests.support.harness import torchrun, wait_for
+from tests.support.nccl_jobs import JOBS
 
 
 def risky_calls(lab):

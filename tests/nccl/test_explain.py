@@ -7,10 +7,9 @@ from contextlib import suppress
 import pytest
 
 from tests.support.harness import wait_for
+from tests.support.nccl_jobs import WATCHDOG
 
 pytestmark = pytest.mark.slow
-# After a timeout the watchdog gives the ranks four times this long to dump, and then aborts.
-WATCHDOG = {"TIMEOUT_S": "20", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1500"}
 STALLED, MISMATCH = "rank-stalled", "collective-mismatch"
 
 
