@@ -46,10 +46,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# One benchmark: make bench ONLY=live
+# One benchmark: make bench ONLY=live. Beside an earlier release, with ratios: make bench AGAINST=COMMIT
 bench: $(READY)
-	$(BIN)/python -m compileall -q src/unhang  # As an install does.
-	set -e; for script in bench/bench_$(or $(ONLY),*).py; do $(BIN)/python $$script; done
+	$(BIN)/python bench/run.py $(if $(AGAINST),--against $(AGAINST)) $(ONLY)
 
 soak: $(READY)
 	$(BIN)/python bench/soak.py $(if $(MINUTES),--minutes $(MINUTES))

@@ -1,15 +1,17 @@
-"""What watching costs, and how fast a hang is named. Real Gloo jobs on the CPU; Linux only.
+"""What watching costs, and how fast a hang is named. Real jobs on the CPU; Linux only.
 
-    python bench/bench_live.py [--pairs N] [latency steps footprint start attach]
+    python bench/bench_live.py [options] [latency nccl steps footprint start attach]
 
 latency    From the moment the last rank enters its mismatched call to the JSON verdict, default options.
+nccl       The same for two NCCL hangs on the rig (tests/rig), from the last call that reaches NCCL. All other
+           measures use Gloo.
 steps      Pairs of runs of a two-rank DDP job whose steps take about 1 ms, bare and watched. A machine's
            speed drifts by far more than 1%, so the two runs of a pair take turns of 0.2 s, while the other
            is suspended whole, unhang included. That doubles the weight of unhang's timers. A run's figure is
            its mean step time, so that pauses count. The interval for the median ratio is from the order
-           statistics.
+           statistics. With --against, another source of unhang takes the place of the bare run.
 footprint  CPU and memory of unhang and its own children over 30 s of that job, and of a job in which one rank
-           computes while the other waits, so that no counter moves. Output goes through a pipe.
+           computes while the other waits, so that no counter moves.
 start      Time to the job's first line of Python, watched minus bare; median of 15 pairs.
 attach     The whole `unhang attach` process on 8 deadlocked ranks; median of 5.
 """
@@ -31,7 +33,11 @@ from pathlib import Path
 import psutil
 
 UNHANG = [sys.executable, "-m", "unhang"]
+WATCH = [*UNHANG, "run", "--json", "report.json", "--"]
 TURNS, TURN_S = 25, 0.2
+NCCL_JOBS = Path(__file__).absolute().parents[1] / "tests/nccl/jobs"
+TOOLS = Path(os.environ.get("UNHANG_TOOLS") or Path.home() / ".cache/unhang-test-tools")
+RIG = Path(os.environ.get("UNHANG_RIG") or TOOLS / "rig").absolute()
 JOB = """
 import itertools, multiprocessing, os, sys, time
 import torch
@@ -79,19 +85,22 @@ ranks = [multiprocessing.get_context("fork").Process(target=main, args=(i, size)
 """
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 @contextmanager
-def job(kind, size, watched):
-    with tempfile.TemporaryDirectory() as name, socket.socket() as probe:
+def running(argv, env):
+    """A process in a folder of its own, which also holds job.py and its output."""
+    with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "job.py").write_text(JOB)
-        probe.bind(("127.0.0.1", 0))
-        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "OMP_NUM_THREADS": "1"}
-        env |= {"GLOO_SOCKET_IFNAME": "lo", "UNHANG_STATE_DIR": name, "TMPDIR": name}
-        probe.close()
-        prefix = [*UNHANG, "run", "--json", "report.json", "--"] if watched else []
-        argv = [*prefix, sys.executable, "job.py", kind, str(size)]
-        nowhere = subprocess.DEVNULL
-        process = psutil.Popen(argv, cwd=folder, env={**os.environ, **env}, stdout=nowhere, stderr=nowhere)
+        env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **env}
+        env |= dict.fromkeys(("UNHANG_STATE_DIR", "TMPDIR", "RIG_STATE"), name)
+        with (folder / "output.txt").open("wb") as output:
+            process = psutil.Popen([*map(str, argv)], cwd=folder, env=env, stdout=output, stderr=output)
         try:
             yield folder, process
         finally:
@@ -102,27 +111,67 @@ def job(kind, size, watched):
             process.wait()
 
 
-def wait_for(path):
+def job(kind, size, watched, source=None):
+    """`source` is the folder of another unhang, which then does the watching."""
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    env |= {"PYTHONPATH": source} if source else {}
+    return running([*(WATCH if watched or source else []), sys.executable, "job.py", kind, size], env)
+
+
+def wait_for(path, meanwhile=lambda: None):
     deadline = time.monotonic() + 120
     while not path.exists():
         if time.monotonic() > deadline:
             sys.exit(f"gave up waiting for {path.name}")
+        meanwhile()
         time.sleep(0.02)
 
 
-def latency(_):
+def print_delays(name, delays):
+    print(f"onset to verdict ({name}): median {statistics.median(delays):.1f} s, worst {max(delays):.1f} s")
+
+
+def latency(options):
     delays = []
-    for _ in range(3):
+    for _ in range(options.runs):
         with job("mismatch", 3, watched=True) as (folder, _):
             wait_for(folder / "report.json")
             delays.append(time.time() - max(float(path.read_text()) for path in folder.glob("onset*")))
             assert json.loads((folder / "report.json").read_text())["findings"][0]["confidence"] == "proven"
-    print(f"onset to verdict: median {statistics.median(delays):.1f} s, worst {max(delays):.1f} s")
+    print_delays("Gloo", delays)
 
 
-def step_times(order):
+def nccl_delay(script, ranks):
+    """The seconds to the verdict, and its first finding."""
+    torchrun = ["python", "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", NCCL_JOBS / f"{script}.py"]
+    with running([RIG / "run.sh", "--", *WATCH, *torchrun], {"RIG_TRACE": "1"}) as (folder, _):
+        first_seen = {}  # By the number of calls that the rig has traced.
+
+        def note_calls():
+            first_seen.setdefault((folder / "output.txt").read_bytes().count(b" calls "), time.monotonic())
+
+        wait_for(folder / "report.json", note_calls)
+        delay = time.monotonic() - first_seen[max(first_seen)]
+        report = json.loads((folder / "report.json").read_text())
+        assert report["status"] == "hung" and max(first_seen), report["summary"]
+        return delay, report["findings"][0]
+
+
+def nccl(options):
+    if not (RIG / "build/python").exists():
+        print("onset to verdict (rig): not measured; build the rig with tests/install/rig.sh")
+        return
+    for script, ranks in (("rank_only_barrier", 3), ("recv_first", 2)):
+        delays, findings = zip(*(nccl_delay(script, ranks) for _ in range(options.runs)), strict=True)
+        print_delays(f"rig, {script}", delays)
+        print(f"  named {', '.join(sorted({finding['cause'] for finding in findings}))}")
+
+
+def step_times(order, against):
     """The mean step time of a bare and of a watched run, which take turns on the machine."""
-    with job("steps", 2, order[0]) as first, job("steps", 2, order[1]) as second:
+    jobs = [job("steps", 2, watched, None if watched else against) for watched in order]
+    with jobs[0] as first, jobs[1] as second:
         runs = dict(zip(order, (first, second), strict=True))
         for folder, _ in runs.values():
             wait_for(folder / "ready")
@@ -150,10 +199,11 @@ def step_times(order):
         return {watched: spent[watched] / (done(watched) - before[watched]) for watched in order}
 
 
-def steps(pairs):
+def steps(options):
+    pairs, baseline = options.pairs, "the other unhang" if options.against else "bare"
     ratios, bare = [], []
     for pair in range(pairs):
-        times = step_times((False, True) if pair % 2 else (True, False))
+        times = step_times((False, True) if pair % 2 else (True, False), options.against)
         ratios.append(times[True] / times[False])
         bare.append(times[False])
     ratios.sort()
@@ -163,13 +213,13 @@ def steps(pairs):
         if k == 0 or sum(math.comb(pairs, i) for i in range(k + 1)) / 2**pairs <= 0.025
     )
     print(
-        f"step time, watched / bare: median {statistics.median(ratios):.4f}, 95% interval "
-        f"{ratios[outside]:.4f} to {ratios[-1 - outside]:.4f} ({pairs} pairs, bare "
+        f"step time, watched / {baseline}: median {statistics.median(ratios):.4f}, 95% interval "
+        f"{ratios[outside]:.4f} to {ratios[-1 - outside]:.4f} ({pairs} pairs, baseline "
         f"step {statistics.median(bare) * 1e3:.2f} ms)"
     )
 
 
-def footprint(_):
+def footprint(options):
     for kind in ("steps", "busy"):
         with job(kind, 2, watched=True) as (folder, process):
             wait_for(folder / "ready")
@@ -179,7 +229,7 @@ def footprint(_):
                 return [process, *(child for child in process.children() if "job.py" not in child.cmdline())]
 
             cpu, start, memory = sum(sum(each.cpu_times()[:4]) for each in own()), time.monotonic(), 0
-            while time.monotonic() - start < 30:
+            while time.monotonic() - start < options.seconds:
                 with suppress(psutil.Error):
                     memory = max(memory, sum(each.memory_info().rss for each in own()))
                 time.sleep(0.5)
@@ -221,12 +271,15 @@ def attach(_):
 
 
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (latency, steps, footprint, start, attach)}
+    measures = {measure.__name__: measure for measure in (latency, nccl, steps, footprint, start, attach)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("names", nargs="*", default=list(measures))
-    parser.add_argument("--pairs", type=int, default=40)
+    parser.add_argument("--runs", type=int, default=3, help="of each hang, for latency and nccl")
+    parser.add_argument("--pairs", type=int, default=20, help="for steps")
+    parser.add_argument("--against", metavar="SRC", help="for steps: the src folder of another unhang")
+    parser.add_argument("--seconds", type=float, default=30, help="for footprint")
     arguments = parser.parse_args()
     for name in arguments.names:
-        measures[name](arguments.pairs)
+        measures[name](arguments)
