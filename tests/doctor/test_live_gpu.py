@@ -1,5 +1,8 @@
 """What the GPUs and the machine add to the verdict on a real NCCL job, on the rig."""
 
+import re
+import subprocess
+
 import pytest
 
 from tests.doctor import machines as m
@@ -57,11 +60,15 @@ def verdict(lab, rig):
 
 
 @pytest.fixture
-def on_rtx_5090(nvml, tmp_path):
+def on_rtx_5090(rig, nvml, tmp_path):
     """Options for `verdict`: two spinning RTX 5090, and an NCCL in the job that has no code for them."""
     nvml(**RTX_5090)
-    source = m.write(tmp_path / "nccl.c", 'const char *v = "NCCL version 2.26.2+cuda12.2";')
-    # Under this name it takes the place of the wheel's library, whose functions the rig supplies.
+    # It takes the place of the wheel's library. The rig supplies the functions that are ever called.
+    real = m.site_of(rig.python) / "nvidia/nccl/lib/libnccl.so.2"
+    symbols = subprocess.check_output(["nm", "--dynamic", "--defined-only", real], text=True)
+    code = [f"void {name}(void) {{}}" for name in re.findall(r"(?m) [TW] (\w*nccl\w+)$", symbols)]
+    code.append('const char *version = "NCCL version 2.26.2+cuda12.2";')
+    source = m.write(tmp_path / "nccl.c", "\n".join(code))
     library = m.compile_library(tmp_path / "lib/libnccl.so.2", source, "-Wl,-soname,libnccl.so.2")
     return {"unhang": UNHANG, "before": ["env", f"LD_PRELOAD={library}"]}
 

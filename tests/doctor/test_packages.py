@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from tests.doctor import machines as m
 from tests.doctor.machines import causes, sure, words
-from unhang.collect.machine import libraries
+from tests.support.harness import wait_for
+from unhang.collect.machine import in_use, libraries
 from unhang.collect.machine.packages import python_of, read_python
 from unhang.diagnose.doctor import doctor
 from unhang.diagnose.preflight import inspect_behind, inspect_for, warnings
@@ -176,3 +177,16 @@ def test_a_launch_is_warned_of_what_bears_on_it(tmp_path, nvml):
     assert (machine.env["NCCL_ALGO"], machine.nvml) == ("Ring", None)
     assert warned("env", "CUDA_VISIBLE_DEVICES=0", python, "train.py") == []
     assert warned(m.environment(tmp_path / "cpu", torch="2.7.1+cpu", cuda=None), "train.py") == []
+
+
+@pytest.mark.parametrize(("preloads", "version"), [(True, "2.27.3"), (False, "2.26.2")])
+def test_a_preloaded_nccl_is_in_effect_although_torch_maps_its_own(lab, tmp_path, preloads, version):
+    def library(build):
+        source = m.write(tmp_path / f"{build}.c", f'const char *version = "NCCL version {build}+cuda12.9";')
+        return m.compile_library(tmp_path / build / "libnccl.so.2", source)
+
+    script = lab.script("import ctypes, sys; ctypes.CDLL(sys.argv[1]); print('mapped', flush=True); input()")
+    env = {"LD_PRELOAD": str(library("2.27.3"))} if preloads else {}
+    process = lab.start([sys.executable, script, library("2.26.2")], env=env, stdin=subprocess.PIPE)
+    wait_for(lambda: "mapped" in lab.output())
+    assert in_use.loaded(process.pid)[1].version == version

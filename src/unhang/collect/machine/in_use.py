@@ -14,6 +14,7 @@ TIMEOUT_S = 3.0  # GPUs that are in use need no starting.
 REST_S = 60.0
 MOST_MAPS = 8 << 20
 _LIBNCCL = re.compile(rb"(?m) (/[^\n]*/libnccl(?:-[0-9a-f]{8})?\.so[.\d]*)( \(deleted\))?$")
+_PRELOAD = re.compile(rb"(?:^|\0)LD_PRELOAD=([^\0]*)")
 
 _last_failure: tuple[float, Nvml] | None = None
 
@@ -21,11 +22,24 @@ _last_failure: tuple[float, Nvml] | None = None
 def loaded(pid: int) -> tuple[bool, Nccl | None]:
     """Whether a process has opened a GPU, and the NCCL that it has mapped."""
     maps = read_file(f"/proc/{pid}/maps", MOST_MAPS) or b""
-    at = maps.find(b"/libnccl")
-    match = _LIBNCCL.search(maps, maps.rfind(b"\n", 0, at) + 1) if at >= 0 else None
+    match = _nccl_in_effect(pid, maps)
     # After an upgrade, the path leads to another build than the one that is mapped.
     nccl = _version(pid, os.fsdecode(match[1])) if match and not match[2] else None
     return b"/dev/nvidia" in maps or b"/dev/dxg" in maps, nccl
+
+
+def _nccl_in_effect(pid: int, maps: bytes) -> re.Match[bytes] | None:
+    """torch 2.14 maps its wheel's library even beside a preloaded one, to which the calls then go."""
+    first, last = maps.find(b"/libnccl"), maps.rfind(b"/libnccl")
+    if first < 0:
+        return None
+    span = (maps.rfind(b"\n", 0, first) + 1, maps.find(b"\n", last) + 1 or len(maps))
+    mapped = {match[1]: match for match in _LIBNCCL.finditer(maps, *span)}
+    if len(mapped) > 1 and (preload := _PRELOAD.search(read_file(f"/proc/{pid}/environ", MOST_MAPS) or b"")):
+        for path in filter(None, re.split(rb"[: ]", preload[1])):
+            if match := mapped.get(path) or mapped.get(os.path.realpath(path)):
+                return match
+    return next(iter(mapped.values()), None)
 
 
 @lru_cache(maxsize=256)
