@@ -17,7 +17,7 @@ OUT = Path(os.environ.get("OUT", "gpu-results")).absolute()
 OWN_JOBS = Path(__file__).with_name("jobs")
 # Two ranks share the first GPU, and talk through sockets on loopback.
 ONE_GPU = {
-    "ONE_GPU": "1",
+    "ONE_GPU": "" if ON_THE_RIG else "1",  # The rig knows one host only, so there each rank has its own.
     "NCCL_NET": "Socket",
     "NCCL_IB_DISABLE": "1",
     "NCCL_SOCKET_IFNAME": "lo",

@@ -16,7 +16,7 @@ if [[ $1 == --rig ]]; then
     JOB_PYTHON=$(readlink "$rig/build/bin")/python
     RIG_STATE=$(mktemp -d)
     trap 'rm -rf "$RIG_STATE"' EXIT
-    export RIG_STATE RIG_GPUS=1 RIG_PROXY=1
+    export RIG_STATE RIG_GPUS=2 RIG_PROXY=1
 fi
 
 # By its full path, because the rig puts its own Python first on PATH.
