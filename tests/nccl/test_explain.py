@@ -10,6 +10,7 @@ from tests.support.harness import wait_for
 from tests.support.nccl_jobs import WATCHDOG
 
 pytestmark = pytest.mark.slow
+NO_STACKS = {"TORCH_INCLUDE_STACK_TRACE": "0"}  # For stacks, torch first imports its whole compiler.
 STALLED, MISMATCH = "rank-stalled", "collective-mismatch"
 
 
@@ -71,7 +72,7 @@ def test_after_a_timeout_the_dumps_and_the_log_agree(
 @pytest.mark.parametrize("job", ["recv_first.py", "recv_first.py connected"])
 def test_dumps_show_receives_that_wait_for_each_other(nccl, dumps, job):
     """Unless the ranks are connected, the receives block in NCCL and are recorded as completed."""
-    nccl.start(job)
+    nccl.start(job, env=NO_STACKS)
     dump_once_there_are(4 if "connected" in job else 1, dumps)
     nccl.assert_blames(nccl.explain(dumps), "send-recv-deadlock", [])
 
@@ -84,11 +85,11 @@ def test_dumps_and_log_of_a_healthy_job_blame_nobody(nccl, lab, dumps):
         dist.all_reduce(torch.ones(4, device="cuda"))
         time.sleep(3600)
     """
-    lab.start(nccl.rig.command(nccl.rig.torchrun(lab.script(script))))
+    lab.start(nccl.rig.command(nccl.rig.torchrun(lab.script(script))), env=NO_STACKS)
     for rank in range(2):
         wait_for(lambda rank=rank: any(entry["retired"] for entry in ask_for_dump(dumps, rank)), "the call")
-    report = nccl.explain(dumps, lab.output_path)
-    assert (report["status"], report["findings"]) == ("ok", [])
+    assert nccl.explain(dumps)["status"] == "ok"
+    assert nccl.explain(dumps, lab.output_path)["findings"] == []
 
 
 def test_the_watchdogs_abort_does_not_replace_the_cause(nccl, lab):

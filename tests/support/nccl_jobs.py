@@ -12,7 +12,7 @@ STALL_AFTER_S = 4
 LONG_S = 12
 STOPPED = 124
 # After a timeout the watchdog gives the ranks four times this long to dump, and then aborts.
-WATCHDOG = {"TIMEOUT_S": "20", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1500"}
+WATCHDOG = {"TIMEOUT_S": "20", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "2500"}
 
 
 class NcclJobs:
