@@ -44,7 +44,7 @@ def doctor(
       unhang doctor --sysroot /host
       srun --nodes 4 unhang doctor --probe
     """
-    from unhang.diagnose.doctor import examine
+    from unhang.diagnose.doctor import examine, nccl_version
     from unhang.diagnose.store import conclude
 
     if deadline is not None and not 0 < deadline <= 86400:
@@ -54,7 +54,7 @@ def doctor(
     if probe and "SLURM_STEP_ID" in os.environ:  # First, while the nodes are still in step.
         from unhang.cluster.links import probe_step
 
-        links = probe_step(shared_dir)
+        links = probe_step(shared_dir, nccl_version(python))
     with _progress() as progress:
         bundle = examine(python, sysroot, probe, lambda reason: _consent(reason, yes), progress, deadline)
     if links:
@@ -77,7 +77,7 @@ def _consent(reason: str, yes: bool) -> bool:
 
 @contextmanager
 def _progress() -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal; elsewhere a line for each rung, so that a log shows where a machine froze."""
+    """A spinner on a terminal; elsewhere a line for each stage, so that a log shows where a machine froze."""
     with ExitStack() as stack:
         spinner = None
         last = ""
@@ -85,8 +85,8 @@ def _progress() -> Iterator[Callable[[str], None]]:
         def show(text: str) -> None:
             nonlocal spinner, last
             if not (sys.stderr and sys.stderr.isatty()):
-                if (rung := text.partition(":")[0]) != last:
-                    say(f"probing {(last := rung)}")
+                if (stage := text.partition(":")[0]) != last:
+                    say(f"probing {(last := stage)}")
                 return
             from rich.console import Console
             from rich.text import Text

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 
 from unhang.collect.bounded import within
 from unhang.collect.machine.packages import default_python, read_python
@@ -13,6 +14,8 @@ from unhang.model.errors import InputError
 from unhang.model.machine import Machine, Python
 from unhang.model.probe import Probe
 from unhang.model.report import Report
+
+PACKAGES_S = 10
 
 
 def doctor(
@@ -51,7 +54,7 @@ def _probe(
     deadline_s: float | None,
 ) -> Probe:
     from unhang.collect.machine.trial import DEADLINE_S, Runner
-    from unhang.diagnose.ladder import climb, danger
+    from unhang.diagnose.probe_stages import danger, run_stages
 
     if machine.python is None or not machine.python.torch:
         return Probe(not_run="not run: it needs a Python with torch; name the job's with --python")
@@ -59,20 +62,11 @@ def _probe(
     here = survey(os.environ, lambda: machine.python) if machine.sysroot else machine
     if (reason := danger(machine) or danger(here)) and not consent(reason):
         return Probe(not_run="not run, because it could freeze this machine; to accept that risk, add --yes")
-    return climb(Runner(machine.python.executable, os.environ, deadline_s or DEADLINE_S, progress), here)
+    return run_stages(Runner(machine.python.executable, os.environ, deadline_s or DEADLINE_S, progress), here)
 
 
 def inspect(python: str | None = None, sysroot: str | None = None) -> Machine:
     """The passive readings. Raises InputError for a bad interpreter or sysroot."""
-
-    def find_python() -> Python:
-        if python is None:
-            return default_python(os.environ)
-        try:
-            return read_python(python, os.environ)
-        except InputError as error:
-            raise InputError(f"--python {error}") from None
-
     if sysroot is not None:
         try:
             problem = within(2, lambda: _sysroot_problem(sysroot))
@@ -80,7 +74,24 @@ def inspect(python: str | None = None, sysroot: str | None = None) -> Machine:
             problem = str(error)
         if problem:
             raise InputError(f"--sysroot {sysroot}: {problem}")
-    return survey(os.environ, find_python, sysroot)
+    return survey(os.environ, lambda: _find_python(python), sysroot)
+
+
+def nccl_version(python: str | None) -> str:
+    """Of the NCCL that this Python would load. Empty where that fails, which `inspect` then reports."""
+    with suppress(InputError, OSError):
+        if nccl := within(PACKAGES_S, lambda: _find_python(python)).nccl:
+            return nccl.version
+    return ""
+
+
+def _find_python(python: str | None) -> Python:
+    if python is None:
+        return default_python(os.environ)
+    try:
+        return read_python(python, os.environ)
+    except InputError as error:
+        raise InputError(f"--python {error}") from None
 
 
 def _sysroot_problem(folder: str) -> str | None:

@@ -4,7 +4,8 @@ import difflib
 import re
 
 from unhang.facts.machine.known import COSTS
-from unhang.facts.machine.view import View
+from unhang.facts.machine.view import MachineView
+from unhang.model.interfaces import nccl_interface, nccl_matches
 from unhang.model.machine import UNLIMITED, Interface
 from unhang.model.report import Confidence, Evidence, Finding, Fix
 from unhang.rules.machine.check import Remarks, size
@@ -22,10 +23,10 @@ LEAST_MEMLOCK = 1 << 30
 _SWITCHES = ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE", "NCCL_NVLS_ENABLE")
 _OFTEN_TYPED = (*_SWITCHES, "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "CUDA_VISIBLE_DEVICES")
 _REAL_LOOKALIKES = ("NCCL_OOB_NET_IFNAME", "NCCL_MNNVL_ENABLE", "NCCL_PXN_DISABLE", "NCCL_RAS_ENABLE")
-_LOCAL_ONLY = re.compile(r"br-|veth|cni|flannel|cali|lxc|lxd|vmnet|vboxnet|podman|usb|enx|idrac")
+_LOCAL_ONLY = re.compile(r"br-|virbr|veth|cni|flannel|cali|lxc|lxd|vmnet|vboxnet|podman|usb|enx|idrac")
 
 
-def shared_memory(view: View) -> Remarks:
+def shared_memory(view: MachineView) -> Remarks:
     total, free = view.resources.shm_total, view.resources.shm_free
     room = total if free is None else free
     if total is None or room is None or room >= SMALL_SHM:
@@ -46,7 +47,7 @@ def shared_memory(view: View) -> Remarks:
     )
 
 
-def limits(view: View) -> Remarks:
+def limits(view: MachineView) -> Remarks:
     def finding(name: str, confidence: Confidence, summary: str, how: str) -> Finding:
         return Finding(
             cause="resource-limit",
@@ -68,33 +69,18 @@ def limits(view: View) -> Remarks:
         yield finding("memlock", "possible", summary, "ulimit -l unlimited, or --ulimit memlock=-1 in Docker")
 
 
-def nccl_matches(pattern: str, names: list[str]) -> list[str]:
-    """NCCL's filters: prefixes with commas between, after ^ to exclude them or = to match whole names."""
-    exclude, pattern = pattern.startswith("^"), pattern.removeprefix("^")
-    exact, pattern = pattern.startswith("="), pattern.removeprefix("=")
-    wanted = [part.partition(":")[0] for part in pattern.split(",") if part]
-    return [
-        name
-        for name in names
-        if (not wanted or any(name == part if exact else name.startswith(part) for part in wanted)) != exclude
-    ]
-
-
-def _usable(view: View) -> list[Interface]:
+def _usable(view: MachineView) -> list[Interface]:
     return [each for each in view.resources.interfaces if each.up and each.addresses != []]
 
 
-def nccl_interface(view: View) -> str | None:
-    """The first that NCCL would try."""
+def chosen_interface(view: MachineView) -> str:
+    """The first that this machine's NCCL would try, or ""."""
+    version = view.python.nccl.version if view.python.nccl else ""
     names = [each.name for each in _usable(view)]
-    chosen = view.setting("NCCL_SOCKET_IFNAME")
-    for pattern in [chosen] if chosen else ["ib", "^docker,lo,virbr", "docker", "lo", "virbr"]:
-        if matches := nccl_matches(pattern, names):
-            return matches[0]
-    return None
+    return nccl_interface(names, view.setting("NCCL_SOCKET_IFNAME") or "", version)
 
 
-def interfaces(view: View) -> Remarks:
+def interfaces(view: MachineView) -> Remarks:
     def finding(confidence: Confidence, summary: str, variable: str) -> Finding:
         fix = f"Set {variable} to the interface that links the nodes, or on one machine to lo, at no cost."
         return Finding(
@@ -112,9 +98,9 @@ def interfaces(view: View) -> Remarks:
     nccl, gloo, first = (
         view.setting("NCCL_SOCKET_IFNAME"),
         view.setting("GLOO_SOCKET_IFNAME"),
-        nccl_interface(view),
+        chosen_interface(view),
     )
-    if nccl and first is None:
+    if nccl and not first:
         source = view.settings["NCCL_SOCKET_IFNAME"][1]
         summary = f"NCCL_SOCKET_IFNAME={nccl}, set in {source}, matches no interface, so NCCL cannot start."
         yield finding("likely", summary, "NCCL_SOCKET_IFNAME")
@@ -133,7 +119,7 @@ def interfaces(view: View) -> Remarks:
             yield f"{summary} A job on several nodes needs GLOO_SOCKET_IFNAME."
 
 
-def infiniband(view: View) -> Remarks:
+def infiniband(view: MachineView) -> Remarks:
     adapters, wanted = view.resources.infiniband, view.setting("NCCL_IB_HCA")
     if view.setting("NCCL_IB_DISABLE") == "1" or not (wanted or (adapters and view.several_nodes)):
         return
@@ -148,7 +134,7 @@ def infiniband(view: View) -> Remarks:
         )
 
 
-def settings(view: View) -> Remarks:
+def settings(view: MachineView) -> Remarks:
     for name, (value, source) in view.settings.items():
         if cost := COSTS.get((name, value)):
             yield f"{name}={value}, set in {source}, {cost}."
