@@ -14,7 +14,8 @@ from unhang.collect.machine.root import Root
 from unhang.diagnose.doctor import inspect
 from unhang.model.gpu import Nccl
 from unhang.model.machine import UNLIMITED, Host, Machine, Python
-from unhang.rules.machine import examine
+from unhang.model.bundle import Bundle
+from unhang.rules.verdict import judge
 
 
 @pytest.fixture

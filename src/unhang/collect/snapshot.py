@@ -14,8 +14,7 @@ from unhang.collect import pyspy, source, spinning
 from unhang.collect.agents import Agents
 from unhang.collect.bounded import within
 from unhang.collect.system import ptrace, system
-from unhang.model.frames import is_user
-from unhang.model.live import Agent, Frame, Process, Snapshot, Thread
+from unhang.model.live import Agent, Process, Snapshot, Thread
 from unhang.model.report import Unavailable
 
 T = TypeVar("T")

@@ -21,9 +21,7 @@ def follow_up(sampler: Sampler, snapshot: Snapshot) -> None:
     for each in processes:
         find_waits(each)
     _add_gpus(sampler, snapshot, processes)
-    for path in sorted(
-        {each.wait.target for each in processes if each.wait.kind in ON_LOCK_FILES} - {""}
-    ):
+    for path in sorted({each.wait.target for each in processes if each.wait.kind in ON_LOCK_FILES} - {""}):
         if lock := sampler.guarded(f"lock {path}", partial(inspect_lock, path)):
             snapshot.locks.append(lock)
     for address in sorted({each.rendezvous for each in processes if each.wait.is_joining}):

@@ -46,7 +46,7 @@ def inspect_behind(node: Node) -> list[Machine]:
 
 def warnings(machine: Machine) -> list[Finding]:
     """What is worth a line before the job has shown any trouble, worst first."""
-    from unhang.rules.machine import examine
+    from unhang.rules.verdict import machine_findings
 
     python = machine.python
     if python and not python.torch:
@@ -56,7 +56,7 @@ def warnings(machine: Machine) -> list[Finding]:
         machine = msgspec.structs.replace(
             machine, hardware=None, nvml=None, kernel_log=[], env=env, nccl_conf={}
         )
-    return [finding for finding in examine(machine).findings if finding.confident]
+    return [finding for finding in machine_findings(machine) if finding.confident]
 
 
 def _assignments(argv: Sequence[str]) -> dict[str, str]:

@@ -17,9 +17,9 @@ class _Wedged(Exception):
 
 def danger(machine: Machine) -> str | None:
     """Why a probe could wedge this machine, if it could."""
-    for finding in examine(machine).findings:
-        if finding.cause in ("p2p-broken", "gpu-fault") and finding.confident:
-            return finding.summary
+    for fault in examine(machine).hypotheses:
+        if fault.cause in ("p2p-broken", "gpu-fault") and fault.decides:
+            return fault.summary
     view = MachineView(machine)
     if view.nvml and view.nvml.stuck_in:
         return "The NVIDIA driver does not answer."
@@ -72,7 +72,7 @@ def settings(view: MachineView, backend: str, gpus: int, copies: str) -> list[Se
     """Those that could matter here and are not set already, from the least costly on one machine."""
     direct = gpus > 1
     # Where the links are under suspicion, each other setting would be one more risky hang.
-    at_risk = any(f.cause == "p2p-broken" and f.confident for f in examine(view.machine).findings)
+    at_risk = any(f.cause == "p2p-broken" and f.decides for f in examine(view.machine).hypotheses)
     general = copies not in ("hung", "wrong") and not (at_risk and backend == "nccl")
     loopback = "lo0" if view.machine.system == "darwin" else "lo"
     candidates = [

@@ -47,7 +47,9 @@ def trim_for_sending(node: Node, world_size: int) -> Node:
             ]
             inodes = {socket.inode for socket in sockets}
             sockets = [socket for socket in process.earlier.sockets if socket.inode in inodes]
-            before.append(replace(process.earlier, threads=then, sockets=sockets, agent=None, env={}, argv=[]))
+            before.append(
+                replace(process.earlier, threads=then, sockets=sockets, agent=None, env={}, argv=[])
+            )
     return replace(
         node,
         before=node.before and replace(node.before, processes=before),
@@ -92,7 +94,9 @@ def _thread(process: JobProcess, thread: Thread) -> Thread:
 def _frames(frames: Sequence[Place]) -> list[Place]:
     own = [index for index, frame in enumerate(frames) if is_user(frame.file)][:USERS_INNERMOST]
     kept = {*range(INNERMOST), *own, len(frames) - 1}
-    return [f for index, f in enumerate(frames) if index in kept or any(part in posix_path(f) for part in TELLING)]
+    return [
+        f for index, f in enumerate(frames) if index in kept or any(part in posix_path(f) for part in TELLING)
+    ]
 
 
 def _sockets(process: JobProcess) -> list[Socket]:

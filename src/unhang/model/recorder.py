@@ -70,8 +70,8 @@ def _entry(raw: Raw, group: str, op: str, peer: int | None, finished: bool) -> D
         peer=peer,
         finished=finished,
         started=raw.get("state") == "started",
-        sizes=raw.get("input_sizes", ())[:8],
-        dtypes=raw.get("input_dtypes", ())[:8],
+        sizes=tuple(map(tuple, raw.get("input_sizes", ())[:8])),
+        dtypes=tuple(raw.get("input_dtypes", ())[:8]),
         # torch 2.2 counts microseconds.
         created=raw["time_created_ns"] / 1e9 if "time_created_ns" in raw else raw["time_created_us"] / 1e6,
         timeout_s=raw.get("timeout_ms", 0) / 1e3,

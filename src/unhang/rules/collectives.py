@@ -14,12 +14,20 @@ from unhang.rules import ddp
 from unhang.rules.blame import Blame, Sides, blame
 from unhang.rules.crashes import swallowed
 from unhang.rules.hypothesis import Hypothesis
-from unhang.rules.words import arguments, callers, cite_calls, group_name, label, made_at, verb, where, whom
+from unhang.rules.words import arguments, callers, cite_calls, group_name, label, verb, where, whom
 
 MOST_SIDES = 4
 # A stack in backward() may be in any of these, which DDP and FSDP make there.
-IN_BACKWARD = {"backward", "all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"}
-SAME_ORDER = Fix("Use the process groups in the same order on every rank, and pass the same group to each call.")
+IN_BACKWARD = {
+    "backward",
+    "all_reduce",
+    "all_gather_into_tensor",
+    "reduce_scatter_tensor",
+    "all_to_all_single",
+}
+SAME_ORDER = Fix(
+    "Use the process groups in the same order on every rank, and pass the same group to each call."
+)
 EVERY_RANK = Fix("Call new_group on every rank, in the same order, even on ranks that are not its members.")
 
 
@@ -67,7 +75,9 @@ def _ring(world: World) -> Hypothesis | None:
     ]
     ring = waits.cycle(waits.deadlocked(held))
     positions = {
-        number: next(each for step in waits.holding(number) for each in step if not ring.isdisjoint(each.awaited))
+        number: next(
+            each for step in waits.holding(number) for each in step if not ring.isdisjoint(each.awaited)
+        )
         for number in sorted(ring)
     }
     awaited = set().union(*(each.awaited for each in set(positions.values())))
@@ -104,7 +114,9 @@ def _is_held_for_good(rank: Rank, streams: WaitGraph) -> bool:
     still = (kept or wait.spins) if process.is_counted else kept and process.slept_through(wait.thread)
     if not still or not wait.sure or wait.call == STORE_WAIT or wait.is_joining:
         return False
-    if process.uses_nccl and not (rank.recorded and (rank.inside or gpu_state(process) is not GpuState.UNKNOWN)):
+    if process.uses_nccl and not (
+        rank.recorded and (rank.inside or gpu_state(process) is not GpuState.UNKNOWN)
+    ):
         return False  # It may be waiting for a long kernel.
     others = (thread for thread in (process.main, *process.user_threads) if thread is not wait.thread)
     return all(thread.syscall and thread.syscall.untimed for thread in others)
@@ -131,8 +143,12 @@ def _explain(world: World, sides: Sides, cause: str) -> tuple[Hypothesis, bool]:
     numbered = next((side[0] for side in sides if side[0].seq and not side[0].p2p), None)
     if numbered and (earlier := first_divergence(numbered.group, numbered.seq or 0)):
         first = earlier[0][0]
-        said = (f"{callers(s)} called {arguments(s[0])}{where(world.ranks[s[0].rank], s[0])}" for s in earlier)
-        text = f"They first part earlier, at call {first.seq} of {group_name(first.group)}: {'; '.join(said)}."
+        said = (
+            f"{callers(s)} called {arguments(s[0])}{where(world.ranks[s[0].rank], s[0])}" for s in earlier
+        )
+        text = (
+            f"They first part earlier, at call {first.seq} of {group_name(first.group)}: {'; '.join(said)}."
+        )
         found.because("flight recorder", text).details["first_parting"] = str(first.seq)
     return found.firm(), is_sure
 
@@ -175,11 +191,16 @@ def leavers(world: World) -> Iterator[Hypothesis]:
         gone = [world.ranks[number] for number in sorted(matched.absent) if has_finished(world.ranks[number])]
         waiting = [call for number, call in matched.calls.items() if not world.ranks[number].is_elsewhere]
         # One rank that is left is enough to end a wait for any rank.
-        if not gone or not waiting or (matched.call.is_blind and len(gone) < len(matched.absent | matched.unknown)):
+        if (
+            not gone
+            or not waiting
+            or (matched.call.is_blind and len(gone) < len(matched.absent | matched.unknown))
+        ):
             continue
         found = ddp.left_early(gone, [world.ranks[call.rank] for call in waiting])
         if found.cause == "collective-mismatch" and len(gone) > len(waiting) and not matched.call.is_blind:
-            summary = f"{verb(callers(waiting), 'is', 'are')} in {arguments(waiting[0])}, and the others have finished"
+            them = verb(callers(waiting), "is", "are")
+            summary = f"{them} in {arguments(waiting[0])}, and the others have finished"
             found = ddp.pinned_on(world, waiting, waiting, found.cause, summary)
         found.evidence.append(cite_calls(world.ranks[waiting[0].rank], waiting))
         is_sure = found.cause != "collective-mismatch" or len(gone) != len(waiting)
@@ -196,7 +217,9 @@ def _is_joining(world: World, matched: MatchedCall) -> bool:
 
 
 def late_arrivals(world: World) -> Iterator[Hypothesis]:
-    late = {} if world.watched or any(c.blocks for c in world.clashes) else latecomers(world.ranks, world.groups)
+    late = (
+        {} if world.watched or any(c.blocks for c in world.clashes) else latecomers(world.ranks, world.groups)
+    )
     if late:
         call, first = late[min(late)]
         summary = f"{whom(late)} reached {label(call)}, only after the others had timed out"

@@ -4,9 +4,9 @@ import re
 import signal
 from collections.abc import Iterator
 
+from unhang.facts.job.departures import Departure
 from unhang.facts.job.model import Job
 from unhang.facts.job.processes import JobProcess
-from unhang.facts.job.departures import Departure
 from unhang.facts.job.ranks import Rank
 from unhang.facts.job.world import World
 from unhang.model.frames import is_user, locate
@@ -67,7 +67,9 @@ def lingering(process: JobProcess) -> Hypothesis | None:
     )
     found.blamed = [process]
     lingered = process.node.after is not None and process.node.after.wall - error.at >= LINGER_S
-    found.firm().proven(lingered and not process.work and not (process.restarts_remain and process.wait.timed))
+    found.firm().proven(
+        lingered and not process.work and not (process.restarts_remain and process.wait.timed)
+    )
     return found.because("stack", f"It is kept alive by {held_by}, so no launcher and no peer has noticed.")
 
 
@@ -87,13 +89,19 @@ def departed(job: Job) -> Iterator[Hypothesis]:
     for world in (world for world in job.worlds if world.watched):
         gone, certain = _awaited_departures(world)
         # A child of multiprocessing that fails before init_process_group never says which rank it is.
-        unnamed = [d for d in job.departures if d.rank is None and d.agent.torch and is_own_fault(d.agent.error)]
+        unnamed = [
+            d for d in job.departures if d.rank is None and d.agent.torch and is_own_fault(d.agent.error)
+        ]
         joining = world.unseen and any(process.wait.is_joining for process in world.processes)
         if found := first_failure(gone + (unnamed if joining else [])):
             if not found.ranks and len(world.unseen) == 1:
                 found.ranks = sorted(world.unseen)
             certain |= bool(joining) and not any(process.restarts_remain for process in world.processes)
-            found.strength, found.settles, found.certain = Strength.FIRST_ERROR, Settles.AFTER_SHORT_STALL, False
+            found.strength, found.settles, found.certain = (
+                Strength.FIRST_ERROR,
+                Settles.AFTER_SHORT_STALL,
+                False,
+            )
             found.despite_work = certain
             yield found.proven(certain)
 
@@ -150,7 +158,9 @@ def first_failure(gone: list[Departure]) -> Hypothesis | None:
         return found.because(
             "kernel", f"The out-of-memory killer struck {first.node.oom_kills} times during the job."
         )
-    found = Hypothesis("rank-crashed", f"{_name(first)} {how}", ranks=[first.rank or 0]).proven(code is not None)
+    found = Hypothesis("rank-crashed", f"{_name(first)} {how}", ranks=[first.rank or 0]).proven(
+        code is not None
+    )
     return found.because("process", f"Process {first.agent.pid} raised no Python exception.")
 
 

@@ -46,7 +46,9 @@ def endings(job: Job) -> Iterator[Hypothesis]:
     ranks = [each for each in job.departures if each.rank is not None]
     if number := ending_signal(job):
         if ranks:
-            yield Hypothesis("launcher-signalled", f"the job was ended by {signal_name(number)} from outside").proven()
+            yield Hypothesis(
+                "launcher-signalled", f"the job was ended by {signal_name(number)} from outside"
+            ).proven()
     elif job.timed_out:  # The cause is whatever was wrong while the ranks waited, which other rules tell.
         silent = [each.rank or 0 for each in ranks if not each.gave_up and not each.agent.error]
         if len(silent) == 1:
@@ -62,7 +64,9 @@ def endings(job: Job) -> Iterator[Hypothesis]:
 def _that_matter(job: Job) -> list[Departure]:
     """A helper that the job ran may fail without harm, as a check for an optional package does."""
     ranks = {each.agent.pid for each in job.departures if each.rank is not None}
-    users = [e for e in job.departures if e.rank is not None or (e.agent.torch and e.agent.parent not in ranks)]
+    users = [
+        e for e in job.departures if e.rank is not None or (e.agent.torch and e.agent.parent not in ranks)
+    ]
     return users or sorted(job.departures, key=lambda each: each.agent.written)[-1:]
 
 
@@ -71,5 +75,7 @@ def _abandoned(job: Job, ranks: list[Departure]) -> Hypothesis | None:
     failed = complaints(job)
     first_error = min((each.failed_at for each in failed), default=0.0)
     early = [each for each in ranks if each.finished and each.agent.written <= first_error + 1]
-    gone, others = ([Rank(e.rank or 0, Source.LIVE, Presence.EXITED, departure=e) for e in own] for own in (early, failed))
+    gone, others = (
+        [Rank(e.rank or 0, Source.LIVE, Presence.EXITED, departure=e) for e in own] for own in (early, failed)
+    )
     return left_early(gone, others) if gone and others else None

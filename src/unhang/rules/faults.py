@@ -11,7 +11,9 @@ def broken(rule: str, error: Exception) -> Unavailable:
     """With the innermost frames of its traceback, so that a pasted report is enough to find the fault."""
     frames = traceback.extract_tb(error.__traceback__)[: -MOST_FRAMES - 1 : -1]
     trail = ", from ".join(f"{frame.filename.rpartition('unhang')[2][1:]}:{frame.lineno}" for frame in frames)
-    return Unavailable(f"rule {rule}", f"failed with {error!r} at {trail}; please report this, with the bundle")
+    return Unavailable(
+        f"rule {rule}", f"failed with {error!r} at {trail}; please report this, with the bundle"
+    )
 
 
 def has_broken(unavailable: list[Unavailable]) -> bool:

@@ -1,14 +1,12 @@
 """Puts a finding's fixes into the words of the framework that the job uses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from unhang.model.bundle import Bundle
 from unhang.model.causes import CAUSES
 from unhang.model.causes.frameworks import FRAMEWORKS, OUT_OF_STEP, Framework, Trap
 from unhang.model.frames import Stack, is_user
-from unhang.model.live import Frame
-from unhang.model.report import Finding, Fix, Location
-
+from unhang.model.report import Finding, Fix
 
 
 def tailor(finding: Finding, bundle: Bundle) -> None:

@@ -61,7 +61,9 @@ def _wants_deep(job: Job, watch: Watch) -> bool:
         if not on_nccl:
             return True
         unread = any(gpu_state(each) is GpuState.UNKNOWN for each in on_nccl)
-        patience_s = STALL_HAS_LASTED_S if live.working else min(watch.stall_after_s, STALL_HAS_LASTED_S) * unread
+        patience_s = (
+            STALL_HAS_LASTED_S if live.working else min(watch.stall_after_s, STALL_HAS_LASTED_S) * unread
+        )
         if watch.still_s >= patience_s:
             return True
     return False

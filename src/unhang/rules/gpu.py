@@ -16,7 +16,7 @@ from unhang.model.report import Evidence, Fix
 from unhang.rules.hypothesis import Hypothesis, Strength
 
 PROBE = Fix(
-    "Once the job has ended, test each GPU, the copies between them and NCCL. Across nodes, put srun before it.",
+    "Once the job has ended, test each GPU, the copies between them and NCCL. Across nodes, use srun.",
     ["unhang", "doctor", "--probe"],
 )
 AVOID_DATA_PARALLEL = Fix(
@@ -46,7 +46,9 @@ def data_parallel(job: Job) -> Iterator[Hypothesis]:
         if wait.kind is not WaitKind.GPU or not wait.spins or not process.uses_data_parallel:
             continue
         summary = f"{process.name} is stuck behind a transfer between GPUs that DataParallel made"
-        found = Hypothesis("p2p-broken", summary, [process], locate(wait.thread.frames), load_evidence([process]))
+        found = Hypothesis(
+            "p2p-broken", summary, [process], locate(wait.thread.frames), load_evidence([process])
+        )
         found.fixes = [AVOID_DATA_PARALLEL, PROBE]
         if (state := gpu_state(process)) is GpuState.UNKNOWN:
             found.because("nvml", "The GPUs' load is unknown, so it may be behind a long kernel.")
@@ -92,7 +94,9 @@ def with_the_machine(job: Job, stall: Hypothesis, early: bool) -> Iterator[Hypot
 def _faults(job: Job) -> list[Hypothesis]:
     """The passive checks, with what the job really loaded and set in place of what was foreseen."""
     found: dict[str, Hypothesis] = {}
-    by_node = {id(each.node): each for each in reversed(job.live.ranks + job.live.involved) if each.now.is_python}
+    by_node = {
+        id(each.node): each for each in reversed(job.live.ranks + job.live.involved) if each.now.is_python
+    }
     for process in by_node.values():
         from unhang.rules.machine import examine
 
@@ -101,7 +105,9 @@ def _faults(job: Job) -> list[Hypothesis]:
         python = machine.python or Python(executable=next(iter(process.now.argv), "python"))
         # Some launchers show each rank only its own GPU, and the job still spans them all.
         neighbours = [process, *(process.parent.children if process.parent else ())]
-        own_gpu_only = len({each.env.get("CUDA_VISIBLE_DEVICES") for each in neighbours if each.rank is not None}) > 1
+        own_gpu_only = (
+            len({each.env.get("CUDA_VISIBLE_DEVICES") for each in neighbours if each.rank is not None}) > 1
+        )
         seen = node.after.gpus if node.after else []
         machine = replace(
             machine,

@@ -70,7 +70,9 @@ class Hypothesis:
         return self.strength < Strength.HINT
 
     def because(self, source: str, text: str) -> Hypothesis:
-        self.evidence.append(Evidence(source, text[:1].upper() + text[1:] if text.startswith("rank") else text))
+        self.evidence.append(
+            Evidence(source, text[:1].upper() + text[1:] if text.startswith("rank") else text)
+        )
         return self
 
     def blamed_ranks(self) -> list[int]:

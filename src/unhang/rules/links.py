@@ -3,10 +3,10 @@
 from collections import Counter
 
 from unhang.facts.job.cluster import name_hosts
-from unhang.model.bundle import Bundle
 from unhang.model.cluster import LinkTest
-from unhang.model.report import Evidence, Finding, Fix, Table, Unavailable
-from unhang.rules.opinion import Opinion
+from unhang.model.report import Evidence, Fix, Table, Unavailable
+from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.rules.review import Review
 
 MOST_ROWS = 12
 PROBLEMS = {
@@ -17,30 +17,30 @@ PROBLEMS = {
 }
 
 
-def judge(bundle: Bundle) -> Opinion:
-    absent = [test for test in bundle.links if test.outcome == "absent"]
-    tested = [test for test in bundle.links if test.outcome != "absent"]
+def examine(links: list[LinkTest]) -> Review:
+    absent = [test for test in links if test.outcome == "absent"]
+    tested = [test for test in links if test.outcome != "absent"]
     failed = [test for test in tested if test.outcome != "ok"]
     misled = [test for test in failed if test.works_over or test.outcome == "no-interface"]
     broken = [test for test in failed if not test.works_over and test.outcome != "no-interface"]
-    opinion = Opinion(status="failed" if failed else "inconclusive" if absent else "ok")
-    opinion.findings = ([_wrong_interface(misled)] if misled else []) + ([_cut(broken)] if broken else [])
+    review = Review(is_incomplete=bool(absent))
+    review.hypotheses = ([_wrong_interface(misled)] if misled else []) + ([_cut(broken)] if broken else [])
     if absent:
         missing = name_hosts(test.target for test in absent)
-        opinion.summary = f"The links of {missing} were not tested."
+        review.summary = f"The links of {missing} were not tested."
         reason = (
             f"{missing} wrote nothing in {absent[0].detail}; give --shared-dir a folder that all nodes share"
         )
-        opinion.unavailable.append(Unavailable("links", reason))
+        review.unavailable.append(Unavailable("links", reason))
     elif not failed:
-        opinion.summary = f"The TCP links between {name_hosts(test.target for test in tested)} work."
-        opinion.notes.append(opinion.summary)
+        review.summary = f"The TCP links between {name_hosts(test.target for test in tested)} work."
+        review.notes.append(review.summary)
     if tested:
         worst = sorted(tested, key=lambda test: test.megabytes_per_s or 0)[:MOST_ROWS]
         rows = [[t.source, t.target, f"{t.interface} {t.address}".strip(), _result(t)] for t in worst]
         title = "Links between nodes" + (f" (the worst of {len(tested)})" if len(tested) > MOST_ROWS else "")
-        opinion.tables.append(Table("links", title, ["from", "to", "over", "result"], rows))
-    return opinion
+        review.tables.append(Table("links", title, ["from", "to", "over", "result"], rows))
+    return review
 
 
 def _result(test: LinkTest) -> str:
@@ -59,15 +59,15 @@ def _evidence(tests: list[LinkTest]) -> list[Evidence]:
     ]
 
 
-def _wrong_interface(tests: list[LinkTest]) -> Finding:
+def _wrong_interface(tests: list[LinkTest]) -> Hypothesis:
     good = {test.works_over for test in tests}
     fixes = []
     if len(good) == 1 and (name := good.pop()):
         variables = {"NCCL_SOCKET_IFNAME": name, "GLOO_SOCKET_IFNAME": name}
         fixes = [Fix(f"Use {name}, over which the test passed.", env=variables)]
-    return Finding(
-        cause="wrong-interface",
-        confidence="proven",
+    return Hypothesis(
+        causes="wrong-interface",
+        strength=Strength.PROVEN,
         summary=f"The other nodes cannot reach {name_hosts(t.target for t in tests)} on the interface "
         f"that is chosen by {tests[0].chosen_by}.",
         evidence=_evidence(tests),
@@ -76,7 +76,7 @@ def _wrong_interface(tests: list[LinkTest]) -> Finding:
     )
 
 
-def _cut(tests: list[LinkTest]) -> Finding:
+def _cut(tests: list[LinkTest]) -> Hypothesis:
     pairs = sorted({tuple(sorted((test.source, test.target))) for test in tests})
     host, count = Counter(host for pair in pairs for host in pair).most_common(1)[0]
     if count == len(pairs) > 1:
@@ -88,9 +88,9 @@ def _cut(tests: list[LinkTest]) -> Finding:
     fixes = []
     if all(test.outcome == "stalled" for test in tests):
         fixes = [Fix("Small packets pass and large ones do not: compare the MTU (ip link) along the path.")]
-    return Finding(
-        cause="node-unreachable",
-        confidence="likely",
+    return Hypothesis(
+        causes="node-unreachable",
+        strength=Strength.OBSERVED,
         summary=summary,
         evidence=_evidence(tests),
         fixes=fixes,

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from unhang.facts.job.locks import is_ownerless
 from unhang.facts.job.model import Job
 from unhang.facts.job.processes import JobProcess
-from unhang.facts.job.locks import is_ownerless
 from unhang.facts.job.waits import ON_LOCK_FILES, WaitKind
 from unhang.model.frames import locate
 from unhang.model.live import Lock
@@ -27,7 +27,9 @@ def locks(job: Job) -> Iterator[Hypothesis]:
             cause = "stale-build-lock" if wait.kind is WaitKind.BUILD_LOCK else "file-lock-held"
             summary = f"{verb(who(waiters), 'waits')} for a lock file whose owner could not be looked up"
             yield Hypothesis(cause, summary, waiters, locate(wait.thread.frames)).doubtful()
-            yield Hypothesis("rank-stalled", summary, waiters, locate(wait.thread.frames), strength=Strength.WHO)
+            yield Hypothesis(
+                "rank-stalled", summary, waiters, locate(wait.thread.frames), strength=Strength.WHO
+            )
         elif not lock.exists:
             continue
         elif wait.kind is WaitKind.BUILD_LOCK and not lock.opened_by and not lock.open_anywhere:
@@ -97,7 +99,11 @@ def _held(job: Job, waiters: list[JobProcess], lock: Lock, holders: list[JobProc
     holding = holder.wait
     wanted = {waiter.rank for waiter in waiters}
     world = job.live.world_of[holder]
-    calls = [each for each in world.waits.blocked.get(holder.rank, []) if holding.on_peers and wanted & each.awaited]
+    calls = [
+        each
+        for each in world.waits.blocked.get(holder.rank, [])
+        if holding.on_peers and wanted & each.awaited
+    ]
     in_cycle = bool(calls) or holding.kind is WaitKind.FILE_LOCK
     if not in_cycle:
         return None  # Whatever holds the holder up is the cause.

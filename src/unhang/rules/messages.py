@@ -4,16 +4,16 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 
+from unhang.facts.job.model import Job
+from unhang.facts.sources.logs.citing import cite
 from unhang.facts.sources.logs.log import Hit, precedes
 from unhang.facts.sources.logs.messages import SIGNATURES, VAGUE_SIGNATURES
 from unhang.facts.sources.logs.messages.signature import Signature
-from unhang.facts.sources.logs.stacks import PrintedStack
 from unhang.facts.sources.logs.parsed import ParsedLogs
+from unhang.facts.sources.logs.stacks import PrintedStack
 from unhang.model.causes import CAUSES
 from unhang.model.report import Fix
-from unhang.facts.job.model import Job
 from unhang.rules.hypothesis import Hypothesis, Strength
-from unhang.facts.sources.logs.citing import cite, cite_line, cite_stack
 
 SURVIVED_STEPS = 20
 # After a collective has timed out, its buffers hold garbage, and the launcher kills what is left.
@@ -65,7 +65,11 @@ def _at_exit(logs: ParsedLogs, hit: Hit) -> bool:
 def _strength_of_prose(hit: Hit) -> Strength:
     """People quote the error that they have, but also those that they had, or do not have."""
     lead = hit.line.text.partition(hit.match[0])[0]
-    return Strength.SECONDARY if "Error: " in lead + hit.match[0] and not _DISOWNED.search(lead) else Strength.VAGUE
+    return (
+        Strength.SECONDARY
+        if "Error: " in lead + hit.match[0] and not _DISOWNED.search(lead)
+        else Strength.VAGUE
+    )
 
 
 def _hint(logs: ParsedLogs, signature: Signature, hits: list[Hit]) -> Hypothesis:
@@ -120,7 +124,9 @@ def _strength(logs: ParsedLogs, signature: Signature, first: Hit, hits: list[Hit
     if CAUSES[cause].at_launch and logs.progress.training_before(first.line) > 2:
         return Strength.VAGUE  # The ranks had found each other before, so something else broke first.
     if cause == "launcher-signalled":
-        return Strength.HINT if any(precedes(hit.line, first.line) for hit in logs.peer_gone) else Strength.ENDED
+        return (
+            Strength.HINT if any(precedes(hit.line, first.line) for hit in logs.peer_gone) else Strength.ENDED
+        )
     return Strength.SECONDARY
 
 
@@ -147,7 +153,9 @@ def _stack_of(logs: ParsedLogs, hit: Hit) -> PrintedStack | None:
     return None
 
 
-def _ranks(logs: ParsedLogs, hits: list[Hit], stack: PrintedStack | None, details: dict[str, str]) -> list[int]:
+def _ranks(
+    logs: ParsedLogs, hits: list[Hit], stack: PrintedStack | None, details: dict[str, str]
+) -> list[int]:
     if "other_rank" in details:  # These count within a group, so they may not be global.
         pair = {int(details["rank"]), int(details["other_rank"])}
         return sorted(pair) if hits[0].line.rank in (None, *pair) else []

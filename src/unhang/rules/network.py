@@ -32,7 +32,9 @@ def cut_links(job: Job) -> Iterator[Hypothesis]:
     host, count = ends.most_common(1)[0]
     if dead := [member for member in job.cluster.silent if member.host in ends]:
         found = _gone(job, dead, "has died or is cut off")
-    elif count == len(pairs) > 1 and (members := [member for member in job.cluster.members if member.host == host]):
+    elif count == len(pairs) > 1 and (
+        members := [member for member in job.cluster.members if member.host == host]
+    ):
         found = _gone(job, members, f"is cut off from {count} other nodes")
     else:
         more = f", and so are {len(pairs) - 1} more" if len(pairs) > 1 else ""
@@ -100,7 +102,12 @@ def offered_loopback(job: Job) -> Iterator[Hypothesis]:
 def _gone(job: Job, members: list[Member], what: str) -> Hypothesis:
     hosts, ranks = sorted({member.host for member in members}), _ranks_of(members)
     others = [member for member in job.cluster.members if member.host not in hosts]
-    if not ranks and job.cluster.step and len(job.cluster.members) == job.cluster.step.tasks and all(m.ranks for m in others):
+    if (
+        not ranks
+        and job.cluster.step
+        and len(job.cluster.members) == job.cluster.step.tasks
+        and all(m.ranks for m in others)
+    ):
         # It died before it could tell its ranks, so they are those that nobody else has.
         ranks = sorted(
             set(range(max((m.world_size or 0 for m in others), default=0))) - set(_ranks_of(others))

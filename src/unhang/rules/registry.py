@@ -5,7 +5,18 @@ from functools import partial
 
 from unhang.facts.job.model import Job
 from unhang.facts.job.ranks import Source
-from unhang.rules import collectives, crashes, endings, gpu, locks, network, rendezvous, stalls, stuck, transport
+from unhang.rules import (
+    collectives,
+    crashes,
+    endings,
+    gpu,
+    locks,
+    network,
+    rendezvous,
+    stalls,
+    stuck,
+    transport,
+)
 from unhang.rules.faults import broken
 from unhang.rules.hypothesis import Hypothesis, Strength
 from unhang.rules.stillness import why_calm
@@ -30,7 +41,9 @@ ENDING_RULES = (network.offered_loopback, network.lost_node, endings.endings)
 
 def from_the_job(job: Job) -> list[Hypothesis]:
     """What the ranks' calls and processes suggest."""
-    found = [each for rule in ENDING_RULES for each in run(job, rule.__name__, partial(rule, job), Source.LIVE)]
+    found = [
+        each for rule in ENDING_RULES for each in run(job, rule.__name__, partial(rule, job), Source.LIVE)
+    ]
     calm = job.watch is not None and bool(why_calm(job))
     for rule in () if calm else STALL_RULES:
         found += run(job, rule.__name__, partial(rule, job), Source.LIVE)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from unhang.facts.job.cluster import is_loopback
 from unhang.facts.job.model import Job
 from unhang.facts.job.processes import JobProcess
-from unhang.facts.job.cluster import is_loopback
 from unhang.facts.job.ranks import Source
 from unhang.facts.job.world import World
 from unhang.model.frames import locate
@@ -29,9 +29,16 @@ def joining(job: Job) -> Iterator[Hypothesis]:
         for each in local:
             each.ranks = [] if each.cause == "missing-ranks" else each.ranks
             yield each.doubtful()
-    elif found := different_rendezvous(job, waiting) or wrong_interface(job, waiting) or too_few(job, waiting, bool(sure)):
+    elif (
+        found := different_rendezvous(job, waiting)
+        or wrong_interface(job, waiting)
+        or too_few(job, waiting, bool(sure))
+    ):
         first = next((each for each in found.blamed or waiting if each.rank is not None), None)
-        found.location, found.strength = locate(first.wait.thread.frames) if first else None, Strength.SECONDARY
+        found.location, found.strength = (
+            locate(first.wait.thread.frames) if first else None,
+            Strength.SECONDARY,
+        )
         yield found.firm()
     else:
         yield from local
@@ -40,7 +47,9 @@ def joining(job: Job) -> Iterator[Hypothesis]:
 def _on_each_node(job: Job, waiting: list[JobProcess]) -> Iterator[Hypothesis]:
     for world in (world for world in job.worlds if world.watched):
         members = [*world.processes, *world.twins]
-        failed = (each.agent.error or each.abrupt for rank in world.ranks.values() if (each := rank.departure))
+        failed = (
+            each.agent.error or each.abrupt for rank in world.ranks.values() if (each := rank.departure)
+        )
         if all(process.wait.is_joining for process in members) and not any(failed):
             yield from _why_not(job, world, members)
     if waiting and not job.live.ranks:
@@ -64,9 +73,7 @@ def _why_not(job: Job, world: World, waiting: list[JobProcess]) -> Iterator[Hypo
             else "it does not answer"
         )
         summary = f"{verb(who(lost), 'keeps')} dialling the rendezvous at {place.address}, but {why}"
-        found = Hypothesis(
-            "rendezvous-unreachable", summary, lost, locate(lost[0].wait.thread.frames)
-        ).firm()
+        found = Hypothesis("rendezvous-unreachable", summary, lost, locate(lost[0].wait.thread.frames)).firm()
         if others := sorted({p.address for p in places.values()} - {place.address}):
             found.because("environment", f"Other ranks use {', '.join(others)}.")
         elif 0 not in present:

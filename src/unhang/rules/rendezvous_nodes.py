@@ -2,9 +2,9 @@
 
 from collections import Counter
 
+from unhang.facts.job.cluster import is_loopback, name_hosts, own_processes, plain_address
 from unhang.facts.job.model import Job
 from unhang.facts.job.processes import JobProcess
-from unhang.facts.job.cluster import is_loopback, name_hosts, own_processes, plain_address
 from unhang.model.report import Fix
 from unhang.rules.hypothesis import Hypothesis
 from unhang.rules.words import verb, who
@@ -53,7 +53,9 @@ def wrong_interface(job: Job, joining: list[JobProcess]) -> Hypothesis | None:
         return None
     good = working.most_common(1)[0][0]
     ranks = [process for process in joining if process.rank is not None]
-    dialling = [link for link in job.cluster.dead_links if link.opening and link.address in job.cluster.owners]
+    dialling = [
+        link for link in job.cluster.dead_links if link.opening and link.address in job.cluster.owners
+    ]
     hidden = [process for process in ranks if _listens_only_on_loopback(process)]
     if dialling:
         link = dialling[0]
@@ -95,7 +97,9 @@ def _listens_only_on_loopback(process: JobProcess) -> bool:
 
 def too_few(job: Job, joining: list[JobProcess], already_sure: bool) -> Hypothesis | None:
     step, count = job.cluster.step, len(job.cluster.members)
-    launch = next((member.launch for member in job.cluster.members if member.launch and member.launch.nodes), None)
+    launch = next(
+        (member.launch for member in job.cluster.members if member.launch and member.launch.nodes), None
+    )
     here = {process.rank for process in job.live.ranks}
     size = max((member.world_size or 0 for member in job.cluster.members), default=0)
     if launch and launch.nodes and not size:

@@ -38,18 +38,26 @@ def rows(job: Job, top: Hypothesis | None) -> list[ProcessRow]:
     found, names = [], Names()
     for world in (world for world in job.worlds if world.source is not Source.LOG):
         for number in sorted(world.ranks if world.watched else world.everyone):
-            rank = world.ranks.get(number) or Rank(number, world.source, Presence.SILENT, remark="left no dump")
+            rank = world.ranks.get(number) or Rank(
+                number, world.source, Presence.SILENT, remark="left no dump"
+            )
             if rank.presence is not Presence.EXITED:
                 found.append(_rank(job, world, rank, number in culprits or rank.process in blamed, names))
     helpers = [each for each in live.working if each.owner and each.rank is None]
     others = [*(twin for world in job.worlds for twin in world.twins), *blamed, *helpers[:4]]
     others += [] if live.ranks else [each for each in live.involved if each.main.frames]
     shown = {process for world in job.worlds for process in world.processes}
-    return found + [_process(job, each, each in blamed) for each in dict.fromkeys(others) if each not in shown]
+    return found + [
+        _process(job, each, each in blamed) for each in dict.fromkeys(others) if each not in shown
+    ]
 
 
 def _rank(job: Job, world: World, rank: Rank, culprit: bool, names: Names) -> ProcessRow:
-    row = _process(job, rank.process, culprit) if rank.process else ProcessRow(rank=rank.number, host=None, pid=None)
+    row = (
+        _process(job, rank.process, culprit)
+        if rank.process
+        else ProcessRow(rank=rank.number, host=None, pid=None)
+    )
     row.culprit = culprit
     held = [] if rank.is_elsewhere else world.waits.blocked.get(rank.number, [])
     call = held[0].calls[rank.number] if held else next(iter(rank.open), None)
@@ -63,9 +71,8 @@ def _rank(job: Job, world: World, rank: Rank, culprit: bool, names: Names) -> Pr
         row.doing = doing
     if call and not rank.process:
         row.location, row.stack = call.location, _locations(call.stack)
-    elif call and not rank.is_elsewhere and not (rank.agent and rank.agent.error):
-        if (location := made_at(rank, call)) and location != row.location:
-            row.location, row.source = location, ""
+    elif call and not rank.is_elsewhere and made_at(rank, call) not in (None, row.location):
+        row.location, row.source = made_at(rank, call), ""
     row.collectives = _last_calls(rank, call)
     return row
 
@@ -124,7 +131,13 @@ def _departed(gone: Departure, top: Hypothesis | None) -> ProcessRow:
     culprit = top is not None and gone.rank in top.blamed_ranks()
     doing = f"raised {error.type}" if error else "timed out" if gone.gave_up else ""
     if top and not doing:
-        doing = f"ended by {signal_name(-code)}" if code and code < 0 else "exited" if gone.agent.exiting else "ended"
+        doing = (
+            f"ended by {signal_name(-code)}"
+            if code and code < 0
+            else "exited"
+            if gone.agent.exiting
+            else "ended"
+        )
     frames = error.frames if error else []
     location = locate(frames) or (top.location if top and culprit else None)
     row = ProcessRow(rank=gone.rank, host=gone.node.host, pid=gone.agent.pid, doing=doing, culprit=culprit)
@@ -133,7 +146,9 @@ def _departed(gone: Departure, top: Hypothesis | None) -> ProcessRow:
 
 
 def _locations(stack: Stack) -> list[Location]:
-    return [f if isinstance(f, Location) else Location(f.file, f.line, f.function) for f in stack[:MOST_FRAMES]]
+    return [
+        f if isinstance(f, Location) else Location(f.file, f.line, f.function) for f in stack[:MOST_FRAMES]
+    ]
 
 
 def gpu_tables(job: Job, top: Hypothesis | None) -> list[Table]:
@@ -149,4 +164,8 @@ def gpu_tables(job: Job, top: Hypothesis | None) -> list[Table]:
             found.append([process.name, name, gpu.uuid[:12], figures(gpu), memory])
     guessed = " (? where the driver does not list the pid)" if any("? " in row[1] for row in found) else ""
     title = f"GPUs{guessed}{f', first {MOST_GPUS} of {len(found)}' if found[MOST_GPUS:] else ''}"
-    return [Table("gpus", title, ["Process", "GPU", "UUID", "Activity", "Memory"], found[:MOST_GPUS])] if found else []
+    return (
+        [Table("gpus", title, ["Process", "GPU", "UUID", "Activity", "Memory"], found[:MOST_GPUS])]
+        if found
+        else []
+    )

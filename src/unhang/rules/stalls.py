@@ -40,7 +40,9 @@ class Ends:
 
 
 def stalls(world: World) -> Iterator[Hypothesis]:
-    if any(clash.blocks for clash in world.clashes):  # Ranks that are out of step can leave any other awaited.
+    if any(
+        clash.blocks for clash in world.clashes
+    ):  # Ranks that are out of step can leave any other awaited.
         return
     ends = find_ends(world)
     if ends.outnumbered:
@@ -63,7 +65,9 @@ def find_ends(world: World) -> Ends:
         return found
     idle = {number: IDLE for number in ends if not world.ranks[number].open}
     # Gloo records no send or receive, and a watchdog names no peer, so one of these may wait for another.
-    blind = any(g.backend == "gloo" and g.has_p2p for g in world.groups) or all(e.call.is_blind for e in waits.stuck)
+    blind = any(g.backend == "gloo" and g.has_p2p for g in world.groups) or all(
+        e.call.is_blind for e in waits.stuck
+    )
     found.outnumbered = len(idle) > len(waits.blocked) and not world.halted
     found.add(idle, sure=(not blind or len(idle) == 1) and not found.outnumbered)
     _add_missing(world, found)
@@ -94,9 +98,13 @@ def _add_missing(world: World, found: Ends) -> None:
             # A neighbour in a pipeline waits for a rank whether that is at fault or only held up.
             weak = each.call.p2p and (bool(found.sure) or len(world.missing) > 1)
             if number in world.ranks or len(world.unseen) == 1:
-                found.add({number: SILENT}, number in world.ranks and not (earlier or weak or number in may_wait))
+                found.add(
+                    {number: SILENT}, number in world.ranks and not (earlier or weak or number in may_wait)
+                )
     for each in stuck:
-        if each.awaited and each.awaited <= found.sure.keys():  # It may wait there too, or be a second culprit.
+        if (
+            each.awaited and each.awaited <= found.sure.keys()
+        ):  # It may wait there too, or be a second culprit.
             found.add(dict.fromkeys((each.unknown & world.missing) - world.unseen, SILENT), sure=False)
 
 
@@ -125,7 +133,9 @@ def _add_unseen_members(world: World, found: Ends) -> None:
 def _stalled(world: World, ranks: dict[int, str], strength: Strength) -> Hypothesis:
     waits, them = world.waits, whom(ranks)
     held = [each for each in waits.stuck if not ranks.keys().isdisjoint(each.awaited | each.unknown)]
-    held = sorted(held or waits.agreed or waits.stuck, key=lambda e: (e.call.p2p, -len(e.arrived), e.call.created))
+    held = sorted(
+        held or waits.agreed or waits.stuck, key=lambda e: (e.call.p2p, -len(e.arrived), e.call.created)
+    )
     summary = f"{them} may be what the others wait for"
     if strength is Strength.WHO:
         others = len(waits.blocked.keys() - ranks.keys()) or len(held[0].calls)
@@ -138,7 +148,9 @@ def _stalled(world: World, ranks: dict[int, str], strength: Strength) -> Hypothe
     found.evidence = [_held_up(world, each) for each in held[:MOST_LINES]]
     for alike in group_by(sorted(ranks), ranks.__getitem__):
         found.evidence.append(Evidence(world.source.value, sentence(_reason(world, ranks[alike[0]], alike))))
-    found.fixes = [Fix(f"Read the end of the log of {them}, and dmesg there. The others' timeouts only follow.")]
+    found.fixes = [
+        Fix(f"Read the end of the log of {them}, and dmesg there. The others' timeouts only follow.")
+    ]
     if not world.watched:
         found.fixes.append(Fix("While the job is stuck, this shows each rank's line:", ["unhang", "attach"]))
     return found
@@ -156,7 +168,9 @@ def _reason(world: World, why: str, numbers: list[int]) -> str:
     them, rank = whom(numbers), world.ranks.get(numbers[0])
     if why == SILENT or rank is None:
         remark = rank.remark if rank else "left nothing"
-        return f"{them} {remark}, as happens when a process is dead or wedged. Check that no file was left out."
+        return (
+            f"{them} {remark}, as happens when a process is dead or wedged. Check that no file was left out."
+        )
     if why == IDLE:
         last = f"; the last was {label(rank.calls[-1])}{where(rank, rank.calls[-1])}" if rank.calls else ""
         return rank.remark or f"{verb(them, 'is', 'are')} in no recorded call{last}."
@@ -173,4 +187,6 @@ def _extra_call(world: World) -> Hypothesis:
     rank, call = world.ranks[waiting[0]], world.waits.blocked[waiting[0]][0].calls[waiting[0]]
     summary = f"{whom(waiting)} may have made a call that the others do not make"
     evidence = [cite_calls(rank, [call])]
-    return Hypothesis("collective-mismatch", summary, [], made_at(rank, call), evidence, ranks=waiting).doubtful()
+    return Hypothesis(
+        "collective-mismatch", summary, [], made_at(rank, call), evidence, ranks=waiting
+    ).doubtful()

@@ -34,7 +34,9 @@ def is_ripe(watch: Watch, hypothesis: Hypothesis) -> bool:
 
 def has_begun_work(job: Job) -> bool:
     """Whether the job has used torch for more than importing it, as an idle web UI has not."""
-    agents = [each.agent for each in job.live.processes if each.agent] + [each.agent for each in job.departures]
+    agents = [each.agent for each in job.live.processes if each.agent] + [
+        each.agent for each in job.departures
+    ]
     if any(agent.rank is not None or agent.progress or set(agent.uses) - {"cuda"} for agent in agents):
         return True
     return any(

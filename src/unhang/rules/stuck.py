@@ -23,13 +23,17 @@ def stuck(job: Job) -> Iterator[Hypothesis]:
     awaited = [process for process in idle if job.live.is_awaited(process)]
     alike: dict[object, list[Hypothesis]] = defaultdict(list)
     for process in awaited or idle:
-        if found := examine(job, process, set()):
+        if found := follow(job, process, set()):
             alike[found.cause, found.location].append(found)
     for first, *others in list(alike.values())[:MOST_HYPOTHESES]:
         if others:
             first.blamed += [process for other in others for process in other.blamed]
             if first.certain and not all(other.certain for other in others):
-                first.certain, first.strength, first.settles = False, Strength.OBSERVED, Settles.AFTER_SHORT_STALL
+                first.certain, first.strength, first.settles = (
+                    False,
+                    Strength.OBSERVED,
+                    Settles.AFTER_SHORT_STALL,
+                )
             if len(first.blamed_ranks()) > 1:
                 first.because("stack", f"The same holds for {name_ranks(first.blamed_ranks())}.")
         blamed = first.blamed_ranks()
@@ -48,7 +52,9 @@ def slow_rank(job: Job) -> Iterator[Hypothesis]:
     awaited = [process for process in live.working if live.is_awaited(process)] or live.working
     process = awaited[0].owner or awaited[0]
     frames = process.wait.thread.frames
-    found = Hypothesis("slow-rank", f"{process.name} is still working, at {at(frames)}", awaited, locate(frames))
+    found = Hypothesis(
+        "slow-rank", f"{process.name} is still working, at {at(frames)}", awaited, locate(frames)
+    )
     found.strength, found.settles, found.despite_work = Strength.SECONDARY, Settles.AT_ONCE, True
     found.because("process", f"{sentence(awaited[0].name)} is {awaited[0].work}.")
     if overdue:
@@ -56,7 +62,7 @@ def slow_rank(job: Job) -> Iterator[Hypothesis]:
     yield found
 
 
-def examine(job: Job, process: JobProcess, seen: set[JobProcess]) -> Hypothesis | None:
+def follow(job: Job, process: JobProcess, seen: set[JobProcess]) -> Hypothesis | None:
     """Follow a process's wait to whatever is at the end of it. None where another rule speaks for it."""
     seen.add(process)
     wait = process.wait
@@ -78,12 +84,12 @@ def examine(job: Job, process: JobProcess, seen: set[JobProcess]) -> Hypothesis 
         return _exit(job, process, wait)
     if wait.kind in (WaitKind.CHILD, WaitKind.OTHER_PROCESS) or not process.now.is_python:
         below = [
-            child for child in job.live.awaited_processes(process) if child not in seen and child.parent is process
+            child
+            for child in job.live.awaited_processes(process)
+            if child not in seen and child.parent is process
         ]
-        found = [examine(job, child, seen) for child in below]
-        telling = [
-            found for found in found if found and (found.location or found.cause != "rank-stalled")
-        ]
+        found = [follow(job, child, seen) for child in below]
+        telling = [found for found in found if found and (found.location or found.cause != "rank-stalled")]
         if telling and (
             wait.kind is WaitKind.CHILD or telling[0].cause != "rank-stalled" or not process.now.is_python
         ):
@@ -116,7 +122,10 @@ def _in_a_handler(job: Job, process: JobProcess, wait: Wait) -> Hypothesis | Non
     if not is_own_fault(error) or not error.frames or not is_user(error.frames[-1].file):
         return None
     found = raised(
-        process.name, error, process.owner.rank if process.owner else None, ", and is blocked while handling it"
+        process.name,
+        error,
+        process.owner.rank if process.owner else None,
+        ", and is blocked while handling it",
     )
     found.blamed = [process]
     return found.because("stack", f"The handler waits at {at(wait.thread.frames)}.")
@@ -175,7 +184,7 @@ def _loader(job: Job, process: JobProcess, wait: Wait, seen: set[JobProcess]) ->
             "stack", f"Its {len(workers)} workers are idle or cannot be read. One may have printed an error."
         )
     worker = min(fetching, key=lambda each: each.pid not in wait.pids[:1])
-    inner = examine(job, worker, seen)
+    inner = follow(job, worker, seen)
     if inner is None or inner.cause in ("fork-unsafe", "rank-stopped", "waiting-for-input"):
         return inner
     held = worker.wait
@@ -211,7 +220,11 @@ def _exit(job: Job, process: JobProcess, wait: Wait) -> Hypothesis | None:
     else:
         what = "its clean-up does not return"
     found = stuck_at(
-        "exit-hang", f"{process.name} has finished but cannot exit: {what}", process, wait, firm=not wait.timed
+        "exit-hang",
+        f"{process.name} has finished but cannot exit: {what}",
+        process,
+        wait,
+        firm=not wait.timed,
     )
     if wait.kind is WaitKind.CHILD:
         lines = (
@@ -225,7 +238,9 @@ def _exit(job: Job, process: JobProcess, wait: Wait) -> Hypothesis | None:
 
 def _io(process: JobProcess, wait: Wait) -> Hypothesis | None:
     # Any program may idle in a read. One that cannot get rid of its output is stuck.
-    if wait.kind is not WaitKind.IO or not (process.now.is_python or wait.call == "write" or wait.thread.state == "D"):
+    if wait.kind is not WaitKind.IO or not (
+        process.now.is_python or wait.call == "write" or wait.thread.state == "D"
+    ):
         return None
     call = wait.thread.syscall
     peer = next((s.remote for s in process.now.sockets if wait.target == f"socket:[{s.inode}]"), None)
@@ -249,7 +264,11 @@ def _io(process: JobProcess, wait: Wait) -> Hypothesis | None:
 
 
 def _stalled(job: Job, process: JobProcess, wait: Wait) -> Hypothesis:
-    doing = {WaitKind.SLEEP: "sleeps", WaitKind.CHILD: "waits for a child process", WaitKind.OTHER_PROCESS: "waits for another process"}
+    doing = {
+        WaitKind.SLEEP: "sleeps",
+        WaitKind.CHILD: "waits for a child process",
+        WaitKind.OTHER_PROCESS: "waits for another process",
+    }
     found = stuck_at(
         "rank-stalled",
         f"{process.name} {doing.get(wait.kind, 'does not move')}, and does no work",
@@ -262,7 +281,9 @@ def _stalled(job: Job, process: JobProcess, wait: Wait) -> Hypothesis:
     if wait.thread.frames and wait.thread.frames[0].loop:
         found.because("source", f"It polls: {wait.thread.frames[0].loop}")
     # With no counters, a slow loop that mostly sleeps looks the same, unless other ranks are kept waiting.
-    uncounted = not process.is_counted and not job.live.is_awaited(process) and not process.slept_through(wait.thread)
+    uncounted = (
+        not process.is_counted and not job.live.is_awaited(process) and not process.slept_through(wait.thread)
+    )
     found.strength = Strength.WHO
     found.doubtful(uncounted or wait.kind in (WaitKind.GPU, WaitKind.RUNNING))
     return found.because("process", "It used no CPU, disk or network worth counting.")

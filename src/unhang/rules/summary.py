@@ -12,6 +12,7 @@ from unhang.rules.words import age, at, sentence
 TIMEOUT_NEAR = 0.5
 MOST_DIFFERENCES = 3
 LONGEST_VALUE = 40
+WATCH_LONGER = "unhang attach --watch 60 decides."
 
 
 def busy_line(job: Job, watch: Watch) -> str:
@@ -38,14 +39,16 @@ def busy_line(job: Job, watch: Watch) -> str:
 
 def doubt(job: Job, watch: Watch, hypotheses: list[Hypothesis]) -> str:
     """For a running job that is still, with no cause that is likely."""
-    if job.cluster.silent and (silence := next((h for h in hypotheses if h.cause == "node-unreachable"), None)):
+    if job.cluster.silent and (
+        silence := next((h for h in hypotheses if h.cause == "node-unreachable"), None)
+    ):
         return f"{silence.summary}."
     if job.cluster.is_blind and any(each.wait.is_joining for each in job.live.processes):
         return "The ranks here wait for nodes that cannot be seen from here, and may be starting."
     if any(not each.unknown.isdisjoint(world.unseen) for world in job.worlds for each in world.waits.stuck):
         return "The ranks here wait for ranks that cannot be seen from here."
     if watch.attached and any(each.decides for each in hypotheses):
-        return "Nothing moved, but a short look cannot tell a pause from a hang. unhang attach --watch 60 decides."
+        return f"Nothing moved, but a short look cannot tell a pause from a hang. {WATCH_LONGER}"
     return f"Nothing has moved for {age(watch.still_s)}, and the evidence does not say why."
 
 
@@ -60,7 +63,10 @@ def of_dumps(job: Job, world: World, has_candidates: bool) -> tuple[bool, str]:
     if unread and not any(rank.calls for rank in world.ranks.values()):
         return False, "The dumps record no call of a known rank."
     if unread:
-        return False, f"No call is unfinished in the dumps that were read ({len(read)} of {world.size} ranks)."
+        return (
+            False,
+            f"No call is unfinished in the dumps that were read ({len(read)} of {world.size} ranks).",
+        )
     return True, f"Every recorded call has finished on {name_ranks(read)}."
 
 
@@ -87,7 +93,9 @@ def _differences(job: Job) -> list[str]:
     found = differences(job.cluster.nodes, job.cluster.members)
     names, said = sorted(found, key=lambda name: name.startswith("NCCL_")), []
     for name in names[:MOST_DIFFERENCES]:
-        values = [f"{value[:LONGEST_VALUE]} on {name_hosts(hosts, 2)}" for value, hosts in found[name].items()]
+        values = [
+            f"{value[:LONGEST_VALUE]} on {name_hosts(hosts, 2)}" for value, hosts in found[name].items()
+        ]
         said.append(f"The nodes differ: {name} is {'; '.join(values[:3])}{'; ...' * (len(values) > 3)}.")
     if rest := names[MOST_DIFFERENCES:]:
         said.append(f"They also differ in {name_hosts(rest, 4)}.")

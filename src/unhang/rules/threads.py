@@ -16,7 +16,9 @@ def stuck_at(cause: str, summary: str, process: JobProcess, wait: Wait, firm: bo
     if (error := wait.thread.handling) and error.frames and is_user(error.frames[-1].file):
         found.because("exception", f"It is handling {quote(error)}")
     for error in process.agent.thread_errors if process.agent else []:
-        found.because("exception", f"Its thread {error.thread} died at {at(error.frames)} with {quote(error)}")
+        found.because(
+            "exception", f"Its thread {error.thread} died at {at(error.frames)} with {quote(error)}"
+        )
     return found
 
 
@@ -31,7 +33,9 @@ def blocked_threads(process: JobProcess, wait: Wait) -> Hypothesis | None:
     ):
         gil = process.main if process.main.syscall and process.main.syscall.name == "futex" else None
     if gil is not None:
-        summary = f"{process.name} is blocked in C code while it holds the GIL, so none of its threads can run"
+        summary = (
+            f"{process.name} is blocked in C code while it holds the GIL, so none of its threads can run"
+        )
         found = stuck_at(
             "thread-deadlock",
             summary,
@@ -52,7 +56,9 @@ def blocked_threads(process: JobProcess, wait: Wait) -> Hypothesis | None:
         and not process.slept_through(wait.thread)
     ):
         return None  # It polls.
-    waits = [each for each in process.waits if each.thread is process.main or each.thread in process.user_threads]
+    waits = [
+        each for each in process.waits if each.thread is process.main or each.thread in process.user_threads
+    ]
     on_locks = [each for each in waits if each.kind is WaitKind.LOCK]
     if inherited := _after_fork(process, wait, on_locks):
         return inherited

@@ -33,7 +33,9 @@ WITHOUT_P2P = Fix(
     "on the same GPU, read dmesg there; between nodes, try NCCL_IB_DISABLE=1.",
     env={"NCCL_P2P_DISABLE": "1"},
 )
-SEE_THE_CALLS = Fix("Start the job with unhang run, on torch 2.4 or later, to see which collective is pending.")
+SEE_THE_CALLS = Fix(
+    "Start the job with unhang run, on torch 2.4 or later, to see which collective is pending."
+)
 
 
 def stalled_calls(job: Job, world: World) -> Iterator[Hypothesis]:
@@ -56,7 +58,9 @@ def unknown_wait(processes: list[JobProcess]) -> Hypothesis:
     lines = {locate(process.wait.thread.frames) for process in processes}
     summary = f"{verb(who(processes), 'waits')} for the GPU, in a collective or behind a long kernel"
     location, evidence = lines.pop() if len(lines) == 1 else None, load_evidence(processes)
-    return Hypothesis("rank-stalled", summary, [], location, evidence, [SEE_THE_CALLS], strength=Strength.VAGUE)
+    return Hypothesis(
+        "rank-stalled", summary, [], location, evidence, [SEE_THE_CALLS], strength=Strength.VAGUE
+    )
 
 
 def _transport(job: Job, world: World, calls: list[Call]) -> Iterator[Hypothesis]:
@@ -75,7 +79,9 @@ def _transport(job: Job, world: World, calls: list[Call]) -> Iterator[Hypothesis
         found.because("flight recorder", "Every member has made the same call, and none has work before it.")
     # Without the GPUs' readings, a long kernel before the call looks the same.
     only_spin = len(processes) == len(ranks) and all(gpu_state(p) is not GpuState.UNKNOWN for p in processes)
-    found.strength = Strength.OBSERVED if recorded and only_spin else Strength.HINT if whole else Strength.VAGUE
+    found.strength = (
+        Strength.OBSERVED if recorded and only_spin else Strength.HINT if whole else Strength.VAGUE
+    )
     early = (call.seq or 0) <= EARLY_COLLECTIVES
     yield from with_the_machine(job, found, early)
     between, within = ["wrong-interface", "infiniband-fault"], ["p2p-broken", "nccl-known-bug"]
@@ -108,8 +114,12 @@ def _by_roots(world: World, calls: list[Call]) -> Hypothesis | None:
 
     def root(call: Call) -> str | None:
         wait = world.ranks[call.rank].wait
-        frames = (frame for frame in reversed(wait.thread.frames if wait else []) if frame.file.endswith(C10D))
-        return next(filter(None, (frame.locals.get("src") or frame.locals.get("dst") for frame in frames)), None)
+        frames = (
+            frame for frame in reversed(wait.thread.frames if wait else []) if frame.file.endswith(C10D)
+        )
+        return next(
+            filter(None, (frame.locals.get("src") or frame.locals.get("dst") for frame in frames)), None
+        )
 
     sides = group_by(calls, root)
     if calls[0].p2p or len(sides) < 2 or any(root(side[0]) is None for side in sides):
@@ -117,6 +127,8 @@ def _by_roots(world: World, calls: list[Call]) -> Hypothesis | None:
     odd = minority(sides) if 2 * len(sides[0]) > len(calls[0].group.members) else []
     shown = sorted(sides, key=len)[:MOST_SHOWN]
     roots = "; ".join(f"{callers(side)} gave {root(side[0])}" for side in shown)
-    found = pinned_on(world, calls, odd, "collective-mismatch", f"the ranks gave different roots to {calls[0].op}: {roots}")
+    found = pinned_on(
+        world, calls, odd, "collective-mismatch", f"the ranks gave different roots to {calls[0].op}: {roots}"
+    )
     found.fixes = [Fix("Pass the same src or dst on every rank. It is a global rank, even in a subgroup.")]
     return found

@@ -8,13 +8,14 @@ from unhang.facts.merge import build_job
 from unhang.model.bundle import Bundle
 from unhang.model.causes import CAUSES
 from unhang.model.live import Watch
+from unhang.model.machine import Machine
 from unhang.model.report import Confidence, Finding, Fix, Report, Status
-from unhang.rules import endings, registry, stillness, summary, weigh
+from unhang.rules import endings, links, registry, stillness, summary, weigh
 from unhang.rules.crashes import signal_name
 from unhang.rules.faults import broken, has_broken
 from unhang.rules.frameworks import tailor
 from unhang.rules.hypothesis import Hypothesis, Strength
-from unhang.rules.review import Review, reviews
+from unhang.rules.review import Review
 from unhang.rules.rows import gpu_tables, rows
 from unhang.rules.words import sentence
 
@@ -45,7 +46,7 @@ def judge(bundle: Bundle) -> Report:
     except Exception as error:
         report.summary = "A fault in unhang hid the verdict."
         report.unavailable.append(broken("verdict", error))
-    for index, review in enumerate(reviews(bundle)):
+    for index, review in enumerate(_reviews(bundle)):
         _add_review(report, review, leads=not has_job and not index, watched=bundle.watch is not None)
     for finding in report.findings:
         finding.fixes = finding.fixes or [Fix(text) for text in CAUSES[finding.cause].fixes]
@@ -56,7 +57,10 @@ def judge(bundle: Bundle) -> Report:
     if bundle.advice and report.findings:
         report.findings[0].fixes = bundle.advice.fixes
         report.notes += bundle.advice.notes
-    report.notes, report.unavailable = list(dict.fromkeys(report.notes)), list(dict.fromkeys(report.unavailable))
+    report.notes, report.unavailable = (
+        list(dict.fromkeys(report.notes)),
+        list(dict.fromkeys(report.unavailable)),
+    )
     return report
 
 
@@ -80,7 +84,9 @@ def _judge_job(job: Job, report: Report) -> None:
     report.unavailable += job.blind_spots
     if job.watch and job.running:
         counts_from_quiet = top is not None and not top.certain and not job.live.working
-        report.stalled_s = min(job.watch.still_s, job.watch.quiet_s) if counts_from_quiet else job.watch.still_s
+        report.stalled_s = (
+            min(job.watch.still_s, job.watch.quiet_s) if counts_from_quiet else job.watch.still_s
+        )
         report.hold = stillness.reason_to_hold(job, seen)
         report.tables = gpu_tables(job, top) if decision.is_troubled else []
     _name_hosts(report)
@@ -157,7 +163,9 @@ def _add_text(job: Job, decision: Decision, printed: list[Hypothesis], report: R
     elif log_hints.ran_to_its_end(job.logs) and not has_broken(job.blind_spots):
         decision.summary = "The job ran to its end, and nothing in the text shows a fault."
     else:
-        more = next((each.summary for each in reversed(printed) if each.hung and not each.ranks), "No more is known")
+        more = next(
+            (each.summary for each in reversed(printed) if each.hung and not each.ranks), "No more is known"
+        )
         decision.status, decision.summary = "inconclusive", f"Nothing in the text shows a fault. {more}."
     report.environment = job.logs.setup.summary()
     if not (job.watch and decision.answers):  # Then which warnings are harmless no longer matters.
@@ -168,8 +176,12 @@ def _findings(job: Job, decision: Decision) -> list[Finding]:
     answers, rest = decision.answers, decision.rest
     found = [_finding(each.cause, each, _confidence(each)) for each in answers]
     most = MOST_RUNNERS_UP if answers and CAUSES[answers[0].cause].says_why else MOST_CANDIDATES
-    candidates = weigh.candidates(weigh.runners_up(rest, answers[0], job.watch is not None) if answers else rest)
-    candidates = [(cause, each) for cause, each in candidates if cause not in (a.cause for a in answers)][:most]
+    candidates = weigh.candidates(
+        weigh.runners_up(rest, answers[0], job.watch is not None) if answers else rest
+    )
+    candidates = [(cause, each) for cause, each in candidates if cause not in (a.cause for a in answers)][
+        :most
+    ]
     if not decision.is_troubled:  # A job that ran to its end may yet have failed to exit.
         candidates = [(cause, each) for cause, each in candidates if cause == "exit-hang"]
     found += [_finding(cause, each, "possible") for cause, each in candidates]
@@ -191,21 +203,35 @@ def _finding(cause: str, each: Hypothesis, confidence: Confidence) -> Finding:
     describes = is_own and (confidence != "possible" or cause == each.causes)
     text = each.summary if describes else CAUSES[cause].title
     names_a_host = text.startswith(tuple(each.details.get("hosts", "?").split(",")))  # It keeps its case.
-    text = text if names_a_host else sentence(text)
+    text = text if names_a_host or each.source is Source.MACHINE else sentence(text)
     return Finding(
         cause=cause,
         confidence=confidence,
         ranks=each.blamed_ranks() if is_own else [],
         location=each.location,
-        summary=text if each.source is Source.LIVE else f"{text.rstrip('.')}.",
+        summary=f"{text.rstrip('.')}." if each.source in (Source.DUMP, Source.LOG) else text,
         evidence=list(each.evidence),
         fixes=list(each.fixes) if is_own else [],
         details=dict(each.details) if is_own else {},
     )
 
 
+def machine_findings(machine: Machine) -> list[Finding]:
+    """What the checks of one machine find, the surest first."""
+    return judge(Bundle(command="doctor", machines=[machine])).findings
+
+
+def _reviews(bundle: Bundle) -> list[Review]:
+    found = [links.examine(bundle.links)] if bundle.links else []
+    if bundle.machines:
+        from unhang.rules.machine import examine_all  # Most verdicts need none of its checks.
+
+        found.append(examine_all(bundle.machines))
+    return found
+
+
 def _add_review(report: Report, review: Review, leads: bool, watched: bool) -> None:
-    """Beside a watched job, a machine's faults are only risks, and get room only where the job is in trouble."""
+    """Beside a watched job, a machine's faults are only risks, and are shown only if it is in trouble."""
     report.environment |= review.environment
     ordered = sorted(review.hypotheses, key=lambda each: each.strength)
     for each in ordered:

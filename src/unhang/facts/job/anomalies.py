@@ -1,6 +1,7 @@
 """What sets a rank's calls apart from its peers', whoever waits for whom."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 from unhang.facts.job.calls import Call, CallState, ProcessGroup, disagreeing, group_by
@@ -76,7 +77,7 @@ def breaks_the_pattern(rank: Rank, call: Call) -> bool:
     """Whether the rank has never before gone from its previous call to this one."""
     calls = rank.calls[: rank.calls.index(call) + 1]
     sites = [(each.op.rpartition("_barrier")[0] or each.op, each.group, each.location) for each in calls]
-    moves = list(zip(sites, sites[1:], strict=False))
+    moves = list(pairwise(sites))
     return not moves or moves[-1] not in moves[:-1]
 
 

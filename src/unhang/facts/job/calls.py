@@ -149,7 +149,9 @@ def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 def disagreeing(calls: Iterable[Call]) -> list[list[Call]]:
     """The sides into which the calls fall, compared as the backend does. Empty if none conflict."""
-    alike = group_by((call for call in calls if not call.provisional), lambda call: (call.op, call.sizes, call.dtypes))
+    alike = group_by(
+        (call for call in calls if not call.provisional), lambda call: (call.op, call.sizes, call.dtypes)
+    )
     if len(alike) < 2:
         return []
     # Only what all of them know is compared.

@@ -116,7 +116,9 @@ class Cluster:
         if self.silent:
             return f"{name_hosts(member.host for member in self.silent)} stopped reporting"
         if self.step and self.lacks_tasks:
-            return f"only {len(self.members)} of {self.step.tasks} tasks report; all need the same --shared-dir"
+            return (
+                f"only {len(self.members)} of {self.step.tasks} tasks report; all need the same --shared-dir"
+            )
         return ""
 
     def far_host(self, link: DeadLink) -> str | None:

@@ -25,7 +25,11 @@ class Departure:
     @property
     def was_aborted(self) -> bool:
         """As NCCL's watchdog ends a rank, with no Python exception."""
-        return self.exit_code in (-SIGABRT, 128 + SIGABRT) and self.agent.nccl_progress > 0 and not self.agent.error
+        return (
+            self.exit_code in (-SIGABRT, 128 + SIGABRT)
+            and self.agent.nccl_progress > 0
+            and not self.agent.error
+        )
 
     @property
     def finished(self) -> bool:

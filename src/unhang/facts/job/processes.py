@@ -112,13 +112,17 @@ class JobProcess:
         frames = self.main.frames
         if not frames:  # No Python frame is left in the main thread, but other threads have theirs.
             return bool(self.python_threads)
-        if passes(frames, "/threading.py", "_shutdown") or passes(frames, "multiprocessing/", "_exit_function"):
+        if passes(frames, "/threading.py", "_shutdown") or passes(
+            frames, "multiprocessing/", "_exit_function"
+        ):
             return True
         return frames[-1].function not in ("<module>", "_run_module_as_main") and not self.now.forked
 
     @property
     def restarts_remain(self) -> bool:
-        used, most = (number(self.env.get(f"TORCHELASTIC_{name}")) for name in ("RESTART_COUNT", "MAX_RESTARTS"))
+        used, most = (
+            number(self.env.get(f"TORCHELASTIC_{name}")) for name in ("RESTART_COUNT", "MAX_RESTARTS")
+        )
         return (used or 0) < (most or 0)
 
     @property
@@ -130,7 +134,11 @@ class JobProcess:
     def lock(self, earlier: bool = False) -> Lock | None:
         """The lock file that it waits for."""
         snapshot = self.node.before if earlier else self.node.after
-        return next((each for each in snapshot.locks if each.path == self.wait.target), None) if snapshot else None
+        return (
+            next((each for each in snapshot.locks if each.path == self.wait.target), None)
+            if snapshot
+            else None
+        )
 
     @cached_property
     def rendezvous(self) -> str:
@@ -304,16 +312,18 @@ def _settle_hints(processes: list[JobProcess]) -> None:
     """A process that only starts ranks is not one, whatever variables it was given."""
     for process in processes:
         confirmed = process.communicates or (process.agent is not None and process.agent.rank is not None)
-        if process.rank is not None and not confirmed and any(a.rank is not None for a in process.descendants()):
+        if (
+            process.rank is not None
+            and not confirmed
+            and any(a.rank is not None for a in process.descendants())
+        ):
             process.role, process.rank = "launcher", None
 
 
 def _number_by_age(processes: list[JobProcess]) -> None:
     """Where no rank says which it is, the order in which one parent started them is the best guide."""
     members = [process for process in processes if process.communicates and not process.now.outside]
-    if len(members) < 2 or any(
-        a.rank is not None or a.now.parent != members[0].now.parent for a in members
-    ):
+    if len(members) < 2 or any(a.rank is not None or a.now.parent != members[0].now.parent for a in members):
         return
     for rank, process in enumerate(sorted(members, key=lambda process: (process.now.created, process.pid))):
         process.role, process.rank, process.rank_is_guessed = "rank", rank, True

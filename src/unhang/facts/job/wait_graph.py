@@ -47,7 +47,9 @@ def own_streams(call: Call) -> Hashable:
 
 
 class WaitGraph:
-    def __init__(self, ranks: Mapping[int, Rank], halted: Collection[int] = (), lane: Lane = one_stream) -> None:
+    def __init__(
+        self, ranks: Mapping[int, Rank], halted: Collection[int] = (), lane: Lane = one_stream
+    ) -> None:
         """Halted ranks get no further than they are."""
         self._ranks, self._matched = ranks, dict[Hashable, MatchedCall]()
         plans = {number: self._plan(rank, lane) for number, rank in ranks.items() if rank.open}
@@ -64,7 +66,9 @@ class WaitGraph:
                 self.stuck_at[number] = steps
         self.blocked = {number: sum(steps, []) for number, steps in self.stuck_at.items()}  # noqa: RUF017
         self.stuck = list(dict.fromkeys(each for matched in self.blocked.values() for each in matched))
-        self._own_lane = {n: lane(rank.inside) for n, rank in ranks.items() if rank.inside and n in self._plans}
+        self._own_lane = {
+            n: lane(rank.inside) for n, rank in ranks.items() if rank.inside and n in self._plans
+        }
 
     @cached_property
     def awaited(self) -> set[int]:
@@ -72,7 +76,7 @@ class WaitGraph:
         return set().union(*(each.awaited for each in self.stuck), *(each.calls for each in self.agreed))
 
     def holding(self, number: int) -> list[Step]:
-        """The steps that may be what a rank's Python waits for. Where it is inside a call, only that one's."""
+        """The steps that a rank's Python may be waiting for. Inside a call, only that call's."""
         if number not in self._own_lane:
             return self.stuck_at.get(number, [])
         plan = self._plans[number].get(self._own_lane[number])
@@ -119,7 +123,9 @@ class WaitGraph:
         return {name: steps[::-1] for name, steps in lanes.items()}
 
     def _play(self) -> None:
-        first = {n: {each for plan in lanes.values() for each in plan[-1]} for n, lanes in self._plans.items()}
+        first = {
+            n: {each for plan in lanes.values() for each in plan[-1]} for n, lanes in self._plans.items()
+        }
         ready = list(self._plans)
         while ready:
             number = ready.pop()

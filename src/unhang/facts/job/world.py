@@ -38,7 +38,9 @@ class World:
         for group in self.groups:
             if not group.complete and group.is_default:
                 group.members = self.everyone
-                group.issued.update((n, 0) for n, rank in self.ranks.items() if rank.recorded and not rank.calls)
+                group.issued.update(
+                    (n, 0) for n, rank in self.ranks.items() if rank.recorded and not rank.calls
+                )
             elif not group.complete:
                 group.members = frozenset(users[group])
             if not self.watched and not group.inferred:

@@ -1,10 +1,17 @@
 """Known-bad combinations, as data. Each row names its source."""
 
+import re
 from dataclasses import dataclass
 
-from unhang.model.report import Confidence
+from unhang.model.gpu import Nccl
 
 Version = tuple[int, ...]
+
+
+def numbers(version: str) -> tuple[int, ...]:
+    """(2, 7, 1) from "2.7.1+cu128"; empty if it starts with no number."""
+    match = re.match(r"[0-9]{1,9}(\.[0-9]{1,9})*", version)
+    return tuple(map(int, match[0].split("."))) if match else ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,12 +21,17 @@ class NcclBug:
     needs: str  # A condition of rules/machine/nccl.py.
     fixed_by_cuda: Version = ()  # The last bad version is good when compiled with this CUDA.
     last_bad: Version = ()
-    confidence: Confidence
+    is_established: bool  # Otherwise the combination is only under suspicion.
     effect: str
     source: str
     upgrade_to: str = ""
     variable: tuple[str, str] | None = None
     advice: str = ""  # What to do, with its cost.
+
+    def affects(self, nccl: Nccl) -> bool:
+        version = numbers(nccl.version)
+        rebuilt = numbers(nccl.cuda) >= self.fixed_by_cuda if nccl.cuda else ".post" in nccl.version
+        return self.since <= version < self.fixed and not (version == self.last_bad and rebuilt)
 
 
 NCCL_BUGS = (
@@ -28,7 +40,7 @@ NCCL_BUGS = (
         last_bad=(2, 26, 2),
         fixed_by_cuda=(12, 8),
         needs="sm_120",
-        confidence="likely",
+        is_established=True,
         effect="is known to hang or fail with an illegal memory access on these GPUs (sm_120)",
         source="pytorch/pytorch#152780, NVIDIA/nccl#1637 and #2418",
         upgrade_to="2.26.5",
@@ -37,7 +49,7 @@ NCCL_BUGS = (
         since=(2, 24),
         fixed=(2, 26, 3),
         needs="no_numa",
-        confidence="possible",
+        is_established=False,
         effect="may fail to allocate host memory, because this container or VM refuses NUMA calls",
         source="NCCL user guide, troubleshooting of runtime issues",
         variable=("NCCL_CUMEM_HOST_ENABLE", "0"),
@@ -48,7 +60,7 @@ NCCL_BUGS = (
         since=(2, 27),
         fixed=(2, 29),
         needs="nvswitch_error",
-        confidence="possible",
+        is_established=False,
         effect="can hang when its NVLS memory cannot be set up on some ranks, and this fabric reports errors",
         source="NCCL user guide, NCCL_NVLS_ENABLE",
         variable=("NCCL_NVLS_ENABLE", "0"),
@@ -57,7 +69,7 @@ NCCL_BUGS = (
     NcclBug(
         fixed=(2, 28),
         needs="unlimited_stack",
-        confidence="possible",
+        is_established=False,
         effect="can crash on multi-node NVLink under ulimit -s unlimited, which shrinks its threads' stacks",
         source="NCCL 2.27.6 release notes",
         advice="Run ulimit -s 8192 before the launch. Only very deep recursion would notice.",
@@ -72,14 +84,14 @@ class BadDriver:
     since: Version
     fixed: Version
     capability: int
-    confidence: Confidence
+    is_established: bool  # Otherwise the combination is only under suspicion.
     source: str
 
 
 BAD_DRIVERS = (
-    BadDriver((520,), (525, 105), 89, "likely", "NVIDIA/nccl-tests#117"),
-    BadDriver((545,), (546,), 89, "likely", "pytorch/pytorch#119638, Lightning-AI/pytorch-lightning#19425"),
-    BadDriver((545,), (546,), 86, "possible", "pytorch/pytorch#119638"),
+    BadDriver((520,), (525, 105), 89, True, "NVIDIA/nccl-tests#117"),
+    BadDriver((545,), (546,), 89, True, "pytorch/pytorch#119638, Lightning-AI/pytorch-lightning#19425"),
+    BadDriver((545,), (546,), 86, False, "pytorch/pytorch#119638"),
 )
 
 # The oldest driver for each CUDA, from NVIDIA's compatibility guide. From 11 on, minor versions share one.

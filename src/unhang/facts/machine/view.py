@@ -1,6 +1,5 @@
 """One machine with its sources joined: NVML with sysfs, and the environment with nccl.conf."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +8,7 @@ from itertools import combinations
 import msgspec
 
 from unhang.facts.machine import cards
+from unhang.facts.machine.known import numbers
 from unhang.facts.machine.visible import Selection, select
 from unhang.model.gpu import Gpu
 from unhang.model.machine import Hardware, Host, Machine, Python
@@ -16,12 +16,6 @@ from unhang.model.machine import Hardware, Host, Machine, Python
 ACS_REDIRECTS = 0x04 | 0x08  # ReqRedir and CmpltRedir.
 FABRIC_COMPLETED = 3  # NVML's state once a GPU has tried to join. Its status says whether it did.
 _OTHER_OWNERS = ("vfio-pci", "pci-stub", "pciback", "nouveau")
-
-
-def numbers(version: str) -> tuple[int, ...]:
-    """(2, 7, 1) from "2.7.1+cu128"; empty if it starts with no number."""
-    match = re.match(r"[0-9]{1,9}(\.[0-9]{1,9})*", version)
-    return tuple(map(int, match[0].split("."))) if match else ()
 
 
 @dataclass

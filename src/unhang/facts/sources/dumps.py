@@ -1,4 +1,4 @@
-"""The ranks that flight-recorder dumps show: one dump for each rank of the latest run, in any order of files."""
+"""The ranks that flight-recorder dumps show: one dump for each rank of the latest run."""
 
 import re
 from collections import defaultdict
@@ -12,9 +12,9 @@ from unhang.facts.job.model import Job
 from unhang.facts.job.ranks import Presence, Rank, Source
 from unhang.facts.job.world import World
 from unhang.facts.sources.recorded import add_calls, members_of
-from unhang.model.report import Unavailable
 from unhang.model.dumps import RecorderDump
 from unhang.model.ranks import name_ranks
+from unhang.model.report import Unavailable
 
 # A rank may fall silent well before the others do, but not by this much more than their timeout.
 OLD_AFTER_S = 3600
@@ -42,7 +42,10 @@ def read(job: Job, given: list[RecorderDump], groups: ProcessGroups) -> World:
     # A pipeline's counters may be counting sends, so they are read last, when that is known.
     for number, dump in dumps.items():
         for own in dump.groups:
-            group, issued = groups.get(chosen.backend, own.name, members_of(own.members)), world.ranks[number].issued
+            group, issued = (
+                groups.get(chosen.backend, own.name, members_of(own.members)),
+                world.ranks[number].issued,
+            )
             if own.counter is not None and not group.has_p2p:
                 issued[group] = max(own.counter, issued.get(group, 0))
     listed = {own.members for dump in dumps.values() for own in dump.groups if own.members}

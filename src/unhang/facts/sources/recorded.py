@@ -8,17 +8,23 @@ from unhang.facts.job.ranks import Rank
 from unhang.model.dumps import Members, RecorderDump
 
 
-def add_calls(rank: Rank, dump: RecorderDump, backend: str, groups: ProcessGroups, known: Mapping[str, frozenset[int]]) -> None:
+def add_calls(
+    rank: Rank, dump: RecorderDump, backend: str, groups: ProcessGroups, known: Mapping[str, frozenset[int]]
+) -> None:
     """`known` has the members of groups by name, which Gloo's recorder lacks."""
     by_name = {}
     for own in dump.groups:
-        group = by_name[own.name] = groups.get(backend, own.name, known.get(own.name) or members_of(own.members))
+        group = by_name[own.name] = groups.get(
+            backend, own.name, known.get(own.name) or members_of(own.members)
+        )
         group.description = group.description or own.description
         group.has_p2p |= own.has_p2p
         if own.issued is not None:
             rank.issued[group] = own.issued
     for entry in dump.entries:
-        state = CallState.FINISHED if entry.finished else CallState.STARTED if entry.started else CallState.QUEUED
+        state = (
+            CallState.FINISHED if entry.finished else CallState.STARTED if entry.started else CallState.QUEUED
+        )
         stack = () if entry.stack is None else dump.stacks[entry.stack]
         rank.calls.append(
             Call(

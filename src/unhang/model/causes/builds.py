@@ -1,6 +1,6 @@
 """Causes in extension builds and file locks."""
 
-from unhang.model.causes.cause import DOCTOR, KERNEL_LOG, PROBE, BUILDS, Cause
+from unhang.model.causes.cause import BUILDS, DOCTOR, Cause
 
 CAUSES = (
     Cause(
@@ -14,7 +14,7 @@ CAUSES = (
             "torch_extensions, and start the job again.",
         ),
         messages=("Setting up PyTorch plugin", "Using ... as PyTorch extensions root", "file_baton.py"),
-        explains=('launcher-signalled', 'exit-hang', 'collective-mismatch'),
+        explains=("launcher-signalled", "exit-hang", "collective-mismatch"),
         comes_first=True,
         next_check=DOCTOR,
     ),
@@ -89,6 +89,6 @@ CAUSES = (
             "filesystem mounted with flock.",
         ),
         messages=("No locks available", "FileSystem does not appear to support flock"),
-        explains=('file-lock-held', 'exit-hang'),
+        explains=("file-lock-held", "exit-hang"),
     ),
 )

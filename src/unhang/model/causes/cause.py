@@ -17,7 +17,9 @@ class NextCheck(Struct, frozen=True):
 
 DOCTOR = NextCheck("To decide, check the machine:", ("unhang", "doctor"))
 PROBE = NextCheck("To decide, test the copies between the GPUs:", ("unhang", "doctor", "--probe"))
-KERNEL_LOG = NextCheck("To decide, give unhang the kernel's log too:", ("sh", "-c", "sudo dmesg | unhang explain -"))
+KERNEL_LOG = NextCheck(
+    "To decide, give unhang the kernel's log too:", ("sh", "-c", "sudo dmesg | unhang explain -")
+)
 WATCH = NextCheck(
     "To decide, run the job again under unhang. If it is still stuck now, use unhang attach instead.",
     ("unhang", "run", "--", "YOUR_COMMAND"),
@@ -33,7 +35,9 @@ class Cause(Struct, frozen=True):
     messages: tuple[str, ...] = ()  # What people see, and search for.
     explains: tuple[str, ...] = ()  # The causes that it brings about, even where those are printed first.
     comes_first: bool = False  # A rank that waits for a lock or a peer is often only next in line after it.
-    blames_a_rank: bool = False  # It is one rank's doing. Other causes strike whichever rank meets them first.
+    blames_a_rank: bool = (
+        False  # It is one rank's doing. Other causes strike whichever rank meets them first.
+    )
     says_why: bool = True  # Otherwise it says only which rank, and any more specific cause goes before it.
     at_launch: bool = False  # It cannot happen once the ranks have found each other.
     next_check: NextCheck = WATCH

@@ -1,6 +1,6 @@
 """Causes in how the job was launched."""
 
-from unhang.model.causes.cause import DOCTOR, KERNEL_LOG, PROBE, LAUNCH, Cause
+from unhang.model.causes.cause import LAUNCH, Cause
 
 CAUSES = (
     Cause(
@@ -42,7 +42,7 @@ CAUSES = (
             "Address already in use",
             "Only one usage of each socket address",
         ),
-        explains=('missing-ranks', 'rendezvous-unreachable'),
+        explains=("missing-ranks", "rendezvous-unreachable"),
     ),
     Cause(
         "rendezvous-unreachable",
@@ -95,6 +95,6 @@ CAUSES = (
             " be.",
         ),
         messages=("No route to host", "NODE_FAIL"),
-        explains=('infiniband-fault', 'launcher-signalled', 'wrong-interface', 'missing-ranks'),
+        explains=("infiniband-fault", "launcher-signalled", "wrong-interface", "missing-ranks"),
     ),
 )

@@ -1,6 +1,6 @@
 """Causes in the machine, its driver and its libraries."""
 
-from unhang.model.causes.cause import DOCTOR, KERNEL_LOG, PROBE, MACHINE, Cause
+from unhang.model.causes.cause import DOCTOR, KERNEL_LOG, MACHINE, PROBE, Cause
 
 CAUSES = (
     Cause(
@@ -36,7 +36,7 @@ CAUSES = (
             "an illegal memory access was encountered",
             "ncclMaxSharedMem ... exceeds device/fn maxSharedMem",
         ),
-        explains=('rank-crashed',),
+        explains=("rank-crashed",),
         next_check=DOCTOR,
     ),
     Cause(
@@ -89,7 +89,7 @@ CAUSES = (
             "Call to ibv_reg_mr failed",
             "can't start new thread",
         ),
-        explains=('infiniband-fault',),
+        explains=("infiniband-fault",),
         next_check=DOCTOR,
     ),
     Cause(
@@ -152,7 +152,7 @@ CAUSES = (
             "uncorrectable ECC error encountered",
             "Unable to determine the device handle for GPU",
         ),
-        explains=('rank-crashed', 'infiniband-fault', 'invalid-device', 'fabric-manager-down', 'p2p-broken'),
+        explains=("rank-crashed", "infiniband-fault", "invalid-device", "fabric-manager-down", "p2p-broken"),
         blames_a_rank=True,
         next_check=KERNEL_LOG,
     ),
@@ -187,7 +187,7 @@ CAUSES = (
             "no kernel image is available for execution on the device",
             "with CUDA capability sm_120 is not compatible with the current PyTorch installation",
         ),
-        explains=('rank-crashed',),
+        explains=("rank-crashed",),
         next_check=DOCTOR,
     ),
     Cause(

@@ -1,6 +1,6 @@
 """Causes in the training program: between its ranks, or inside one."""
 
-from unhang.model.causes.cause import DOCTOR, KERNEL_LOG, PROBE, BETWEEN, ONE_RANK, WHERE, Cause
+from unhang.model.causes.cause import BETWEEN, KERNEL_LOG, ONE_RANK, PROBE, WHERE, Cause
 
 CAUSES = (
     Cause(
@@ -146,7 +146,7 @@ CAUSES = (
             "Signal 9 (SIGKILL) received",
             "The paging file is too small",
         ),
-        explains=('rank-crashed', 'dataloader-stuck', 'launcher-signalled', 'node-unreachable'),
+        explains=("rank-crashed", "dataloader-stuck", "launcher-signalled", "node-unreachable"),
         blames_a_rank=True,
         next_check=KERNEL_LOG,
     ),
@@ -160,7 +160,7 @@ CAUSES = (
             "error, and num_workers=0 brings it into the main process.",
         ),
         messages=("DataLoader timed out after", "DataLoader worker (pid(s) ...) exited unexpectedly"),
-        explains=('exit-hang', 'collective-mismatch'),
+        explains=("exit-hang", "collective-mismatch"),
         blames_a_rank=True,
     ),
     Cause(
@@ -194,7 +194,7 @@ CAUSES = (
             "Do you wish to run the custom code? [y/N]",
             "EOFError: EOF when reading a line",
         ),
-        explains=('exit-hang',),
+        explains=("exit-hang",),
         comes_first=True,
         blames_a_rank=True,
     ),

@@ -10,7 +10,9 @@ RULES = tuple(module.hints for module in (messages, setup, places, crashes, time
 
 def ran_to_its_end(logs: ParsedLogs) -> bool:
     last = logs.progress.finishes[-1] if logs.progress.finishes else None
-    went_on = last and (logs.progress.steps_after(last) > 5 or any(s.start.index > last.index for s in logs.stacks))
+    went_on = last and (
+        logs.progress.steps_after(last) > 5 or any(s.start.index > last.index for s in logs.stacks)
+    )
     return last is not None and not went_on
 
 

@@ -3,15 +3,15 @@
 import re
 from collections.abc import Iterator
 
+from unhang.facts.job.model import Job
+from unhang.facts.sources.logs.citing import cite, cite_line, cite_stack
 from unhang.facts.sources.logs.lines import Line
 from unhang.facts.sources.logs.log import precedes
+from unhang.facts.sources.logs.parsed import ParsedLogs
 from unhang.facts.sources.logs.signatures import completions, is_follow_on, is_known, is_timeout
 from unhang.facts.sources.logs.stacks import INTERRUPTS, PrintedStack
-from unhang.facts.sources.logs.parsed import ParsedLogs
 from unhang.model.ranks import name_ranks
-from unhang.facts.job.model import Job
 from unhang.rules.hypothesis import Hypothesis, Strength
-from unhang.facts.sources.logs.citing import cite, cite_line, cite_stack
 
 MOST_ERRORS = 300
 MOST_COMPLETIONS = 3  # A start that fits more messages says nothing.
@@ -108,13 +108,17 @@ def _cut_off(logs: ParsedLogs) -> Iterator[Hypothesis]:
         return
     if stack.end is None:
         says = "The text ends within a traceback, before its error"
-        yield Hypothesis(causes="rank-crashed", strength=Strength.GUESS, summary=says, evidence=[cite_stack(stack)])
+        yield Hypothesis(
+            causes="rank-crashed", strength=Strength.GUESS, summary=says, evidence=[cite_stack(stack)]
+        )
     elif not logs.log.lines_after(stack.end) and not is_known(stack.message):
         rows = completions(stack.message)
         for signature in rows if len(rows) <= MOST_COMPLETIONS else []:
             says = "The text ends within an error's message"
             evidence = [cite_line(stack.end, stack.message)]
-            yield Hypothesis(causes=" ".join(signature.causes), strength=Strength.VAGUE, summary=says, evidence=evidence)
+            yield Hypothesis(
+                causes=" ".join(signature.causes), strength=Strength.VAGUE, summary=says, evidence=evidence
+            )
 
 
 def _is_teardown(logs: ParsedLogs, line: Line) -> bool:

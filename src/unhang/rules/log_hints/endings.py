@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from unhang.facts.job.model import Job
+from unhang.facts.sources.logs.citing import cite, cite_line
 from unhang.facts.sources.logs.log import Hit, precedes
 from unhang.facts.sources.logs.parsed import ParsedLogs
 from unhang.model.report import Evidence, Fix
-from unhang.facts.job.model import Job
 from unhang.rules.hypothesis import Hypothesis, Strength
-from unhang.facts.sources.logs.citing import cite, cite_line, cite_stack
 from unhang.rules.log_hints.timeouts import MIDWAY
 
 _LOADING = (
@@ -41,7 +41,14 @@ def _extension(logs: ParsedLogs) -> Iterator[Hypothesis]:
     if any(hit.line.index >= last_line.index for hit in logs.log.find(*_LOADED)):
         ids = "stale-build-lock stale-extension-cache extension-build-race"
         says = "The log ends soon after extensions were loaded, and the next one may wait for a lock"
-        yield Hypothesis(causes=ids, strength=Strength.VAGUE, summary=says, line=last_line, evidence=[cite(last)], hung=True)
+        yield Hypothesis(
+            causes=ids,
+            strength=Strength.VAGUE,
+            summary=says,
+            line=last_line,
+            evidence=[cite(last)],
+            hung=True,
+        )
         return
     loads = [int(hit.details["load"]) for hit in logs.setup.gpu_loads]
     one_idle = loads.count(0) == 1 and loads.count(100) == len(loads) - 1 > 0

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from unhang.facts.sources.logs.stacks import PrintedStack
-from unhang.facts.sources.logs.parsed import ParsedLogs
 from unhang.facts.job.model import Job
+from unhang.facts.sources.logs.citing import cite_line, cite_stack
+from unhang.facts.sources.logs.parsed import ParsedLogs
+from unhang.facts.sources.logs.stacks import PrintedStack
 from unhang.rules.hypothesis import Hypothesis, Strength
-from unhang.facts.sources.logs.citing import cite, cite_line, cite_stack
 
 MOST_STACKS = 2000
 _STORE_TIMEOUT = r"Socket Timeout|[wW]ait timeout"

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Iterator
 
-from unhang.facts.sources.logs.log import Hit
-from unhang.facts.sources.logs.setup import Setup
-from unhang.facts.sources.logs.parsed import ParsedLogs
-from unhang.facts.machine.known import NCCL_BUGS, version_of
-from unhang.model.report import Evidence, Fix
 from unhang.facts.job.model import Job
+from unhang.facts.machine.known import NCCL_BUGS, numbers
+from unhang.facts.sources.logs.citing import cite
+from unhang.facts.sources.logs.log import Hit
+from unhang.facts.sources.logs.parsed import ParsedLogs
+from unhang.facts.sources.logs.setup import Setup
+from unhang.model.gpu import Nccl
+from unhang.model.report import Evidence, Fix
 from unhang.rules.hypothesis import Hypothesis, Strength
-from unhang.facts.sources.logs.citing import cite, cite_line, cite_stack
 from unhang.rules.log_hints.timeouts import at_start
 
 BLACKWELL = r"\b50[5-9]0|RTX PRO"
@@ -31,7 +32,10 @@ def hints(job: Job) -> Iterator[Hypothesis]:
         garbled = logs.log.has(r"Message truncated", r"wrong (?:magic|type)", r"ncclInternalError")
         says = f"Different NCCL versions were loaded: {', '.join(sorted(versions)[:4])}"
         yield _hint(
-            "nccl-library-mismatch", Strength.SECONDARY if garbled else Strength.VAGUE, says, *versions.values()
+            "nccl-library-mismatch",
+            Strength.SECONDARY if garbled else Strength.VAGUE,
+            says,
+            *versions.values(),
         )
 
 
@@ -54,12 +58,12 @@ def _nccl_without_blackwell(setup: Setup) -> Hit | None:
 
 def _fails_on_blackwell(hit: Hit) -> bool:
     """Builds from before the cards existed fail in other ways, which their own messages tell."""
-    return _has_bug(hit, "sm_120") and version_of(hit.details["version"]) >= FIRST_FOR_BLACKWELL
+    return _has_bug(hit, "sm_120") and numbers(hit.details["version"]) >= FIRST_FOR_BLACKWELL
 
 
 def _has_bug(hit: Hit, needs: str) -> bool:
-    build, cuda = version_of(hit.details["version"]), version_of(hit.details.get("build", ""))
-    return any(bug.needs == needs and bug.affects(build, cuda) for bug in NCCL_BUGS)
+    nccl = Nccl(version=hit.details["version"], cuda=hit.details.get("build", "").removeprefix("cuda"))
+    return any(bug.needs == needs and bug.affects(nccl) for bug in NCCL_BUGS)
 
 
 def _illegal_access(logs: ParsedLogs) -> Iterator[Hypothesis]:
@@ -79,7 +83,9 @@ def _illegal_access(logs: ParsedLogs) -> Iterator[Hypothesis]:
     elif blackwell and (old_nccl or not (setup.nccl_loaded or setup.nccl_named)):
         says = "NCCL builds up to 2.26.2 fail on RTX 50 (Blackwell) GPUs"
         strength = Strength.HINT if symptom or logs.gave_up or old_nccl else Strength.GUESS
-        yield _upgrade(setup, _hint("nccl-known-bug p2p-broken", strength, says, blackwell, old_nccl, symptom))
+        yield _upgrade(
+            setup, _hint("nccl-known-bug p2p-broken", strength, says, blackwell, old_nccl, symptom)
+        )
     if not faults:
         return
     stack = next((s for s in logs.stacks if "illegal memory" in s.message and s.frames), None)
@@ -131,7 +137,9 @@ def _peer_to_peer(logs: ParsedLogs) -> Iterator[Hypothesis]:
         yield _hint("p2p-broken", Strength.SECONDARY if first_failed else Strength.HINT, says, setup.acs[0])
     if setup.iommu:
         says = "The IOMMU translates addresses, which can hang copies between GPUs"
-        yield _hint("p2p-broken", Strength.SECONDARY if first_failed else Strength.VAGUE, says, setup.iommu[0])
+        yield _hint(
+            "p2p-broken", Strength.SECONDARY if first_failed else Strength.VAGUE, says, setup.iommu[0]
+        )
     ada = setup.gpu(r"40[6-9]0|Ada|L40?S?$")
     driver = next((hit for hit in setup.driver if hit.details["version"].startswith("545.")), None)
     if ada and driver:
@@ -149,7 +157,9 @@ def _peer_to_peer(logs: ParsedLogs) -> Iterator[Hypothesis]:
     cured = (r"NCCL_P2P_(?:DISABLE=1|LEVEL=\w{1,4})~(?:works|fixe[sd]|solve[sd]|helps|runs fine)",)
     for hit in logs.log.find(*cured)[:1]:
         if not re.search(r"(?i)\b(?:not|no|neither|none|nothing|still)\b|n't", hit.line.text):
-            yield _hint("p2p-broken", Strength.HINT, "The job is said to run without peer-to-peer copies", hit)
+            yield _hint(
+                "p2p-broken", Strength.HINT, "The job is said to run without peer-to-peer copies", hit
+            )
 
 
 def _interfaces(logs: ParsedLogs) -> Iterator[Hypothesis]:
@@ -161,6 +171,8 @@ def _interfaces(logs: ParsedLogs) -> Iterator[Hypothesis]:
         return
     refused = logs.log.printed(r"onnect to [\w:%.-]{3,80}<\d{1,5}> (?:failed|returned)", r"Call to connect ")
     says = f"NCCL uses the interface {name}, which other machines cannot reach"
-    hint = _hint("wrong-interface", Strength.SECONDARY if refused else Strength.HINT, says, hits[0], *refused[:1])
+    hint = _hint(
+        "wrong-interface", Strength.SECONDARY if refused else Strength.HINT, says, hits[0], *refused[:1]
+    )
     hint.details = {"interface": name}
     yield hint

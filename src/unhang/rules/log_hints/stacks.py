@@ -4,14 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from unhang.facts.sources.logs.log import precedes
-from unhang.facts.sources.logs.stacks import PrintedStack
-from unhang.facts.sources.logs.parsed import MOST_STACKS, ParsedLogs
-from unhang.facts.job.waits import WaitKind, wait_in
-from unhang.facts.sources.logs.ranks import communication_in
 from unhang.facts.job.model import Job
+from unhang.facts.job.waits import WaitKind, wait_in
+from unhang.facts.sources.logs.citing import cite_stack
+from unhang.facts.sources.logs.log import precedes
+from unhang.facts.sources.logs.parsed import MOST_STACKS, ParsedLogs
+from unhang.facts.sources.logs.ranks import communication_in
+from unhang.facts.sources.logs.stacks import PrintedStack
 from unhang.rules.hypothesis import Hypothesis, Strength
-from unhang.facts.sources.logs.citing import cite, cite_line, cite_stack
 from unhang.rules.log_hints.timeouts import AT_START, MIDWAY
 
 _LOCKS = ("acquire", "_acquireLock", "__enter__", "_acquire_restore")
@@ -137,7 +137,9 @@ def _place(stack: PrintedStack, threads_at_locks: int, interrupted: bool) -> Hyp
         return _worker(stack)
     if _exits(stack):
         strength = Strength.HINT if interrupted else Strength.OBSERVED
-        return _hint(stack, "exit-hang thread-deadlock", strength, "cannot exit: it waits for a thread or child")
+        return _hint(
+            stack, "exit-hang thread-deadlock", strength, "cannot exit: it waits for a thread or child"
+        )
     # Before torch 0.4, the loader read its queue in __next__ itself.
     at_queue = stack.passes("dataloader.py", "__next__") and stack.passes("queue", "get", depth=4)
     if at_queue or _waits_for(stack, WaitKind.BATCH):
@@ -149,9 +151,15 @@ def _place(stack: PrintedStack, threads_at_locks: int, interrupted: bool) -> Hyp
         return _hint(stack, "dataloader-stuck exit-hang", strength, "waits for its DataLoader workers to end")
     if _locked(stack) and not stack.passes("parallel_apply"):
         if stack.passes("popen_fork"):
-            return _hint(stack, "fork-unsafe thread-deadlock", Strength.OBSERVED, "was forked with a lock held")
+            return _hint(
+                stack, "fork-unsafe thread-deadlock", Strength.OBSERVED, "was forked with a lock held"
+            )
         is_brief = not stack.passes("threading.py", depth=1)  # Libraries hold their own locks for moments.
-        strength = Strength.OBSERVED if is_brief or (threads_at_locks > 1 and not stack.is_traceback) else Strength.HINT
+        strength = (
+            Strength.OBSERVED
+            if is_brief or (threads_at_locks > 1 and not stack.is_traceback)
+            else Strength.HINT
+        )
         return _hint(stack, "thread-deadlock fork-unsafe", strength, "waits for a lock inside the process")
     if stack.passes("socket.py", depth=1) or stack.passes("ssl.py", depth=1):
         strength = Strength.OBSERVED if stack.passes("http") or stack.passes("urllib") else Strength.HINT
@@ -243,7 +251,9 @@ def _native(logs: ParsedLogs, stack: PrintedStack) -> Hypothesis | None:
             # The watchdog also shuts NCCL down, after a timeout or an error, and a crash ends in a handler.
             follows = logs.gave_up or re.search(r"(?i)watchdog|\braise\b|terminate", functions)
             decides = ids.startswith("exit-hang") and not follows and not logs.log.has("SIGSEGV", "SIGABRT")
-            return _hint(stack, ids, Strength.SECONDARY if decides else Strength.VAGUE, f"has a thread that {does}")
+            return _hint(
+                stack, ids, Strength.SECONDARY if decides else Strength.VAGUE, f"has a thread that {does}"
+            )
     return None
 
 

@@ -1,24 +1,22 @@
 """What the text around a timeout suggests. Timeouts come from the ranks that waited, not from the culprit."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 
+from unhang.facts.job.model import Job
+from unhang.facts.job.ranks import Source
+from unhang.facts.sources.logs.citing import cite, cite_line
 from unhang.facts.sources.logs.log import precedes
 from unhang.facts.sources.logs.messages.noise import COLLECTIVE_TIMEOUT
-from unhang.facts.sources.logs.progress import PREPARING, Bar
 from unhang.facts.sources.logs.parsed import ParsedLogs
+from unhang.facts.sources.logs.progress import PREPARING, Bar
 from unhang.facts.sources.logs.timeouts import Timeout
-from unhang.facts.job.ranks import Source
-from unhang.rules.stalls import Ends, find_ends
 from unhang.model.ranks import name_ranks
-from unhang.model.report import Evidence
-from unhang.facts.job.model import Job
 from unhang.rules.hypothesis import Hypothesis, Strength
-from unhang.facts.sources.logs.citing import cite, cite_line, cite_stack
+from unhang.rules.stalls import Ends, find_ends
 
-MIDWAY = ('collective-mismatch', 'uneven-inputs', 'slow-rank', 'rank-crashed', 'dataloader-stuck')
-AT_START = ('p2p-broken', 'wrong-interface', 'slow-rank', 'collective-mismatch', 'nccl-known-bug')
+MIDWAY = ("collective-mismatch", "uneven-inputs", "slow-rank", "rank-crashed", "dataloader-stuck")
+AT_START = ("p2p-broken", "wrong-interface", "slow-rank", "collective-mismatch", "nccl-known-bug")
 EARLY_SEQ = 20  # DDP's constructor and a few barriers come before the first step.
 LONGEST_DEFAULT_TIMEOUT_S = 1800
 _ANNOUNCES = re.compile(
@@ -152,7 +150,7 @@ def _bar_text(bar: Bar) -> str:
 def _bare(logs: ParsedLogs, waits: list[Timeout], ends: Ends) -> Hypothesis:
     first = waits[0]
     says = "A collective timed out, which does not say why"
-    candidates = MIDWAY
+    candidates: tuple[str, ...] = MIDWAY
     everyone = len(waits) > 1 and len(waits) >= logs.setup.world_size and not ends.sure and not ends.maybe
     if at_start(logs):
         says = "The very first collective timed out, so the ranks never exchanged anything"
@@ -162,14 +160,21 @@ def _bare(logs: ParsedLogs, waits: list[Timeout], ends: Ends) -> Hypothesis:
         elif ends.sure:
             candidates = ("slow-rank", *AT_START)
     elif first.seq is not None and first.seq <= EARLY_SEQ and not logs.progress.training:
-        candidates = ('collective-mismatch', 'slow-rank', 'p2p-broken', 'uneven-inputs', 'rank-crashed')
+        candidates = ("collective-mismatch", "slow-rank", "p2p-broken", "uneven-inputs", "rank-crashed")
     elif logs.progress.bars and logs.progress.bars[-1].done >= 0.97 * logs.progress.bars[-1].total:
         says = "A collective timed out at the end of a loop, which does not say why"
         candidates = ("uneven-inputs", *(cause for cause in MIDWAY if cause != "uneven-inputs"))
     elif everyone and len({(t.seq, t.op, t.size) for t in waits}) == 1:
         candidates = (*MIDWAY[:3], "p2p-broken", "rank-crashed", "gpu-fault")
     evidence = [cite(timeout.hit) for timeout in waits[:2]]
-    return Hypothesis(causes=" ".join(candidates), strength=Strength.HINT, summary=says, line=first.line, evidence=evidence, hung=True)
+    return Hypothesis(
+        causes=" ".join(candidates),
+        strength=Strength.HINT,
+        summary=says,
+        line=first.line,
+        evidence=evidence,
+        hung=True,
+    )
 
 
 def _without_details(logs: ParsedLogs) -> Iterator[Hypothesis]:
@@ -189,7 +194,12 @@ def _without_details(logs: ParsedLogs) -> Iterator[Hypothesis]:
         candidates = AT_START if at_start(logs) else MIDWAY
         says = "A collective timed out, which does not say why"
         yield Hypothesis(
-            causes=" ".join(candidates), strength=Strength.HINT, summary=says, line=hit.line, evidence=[cite(hit)], hung=True
+            causes=" ".join(candidates),
+            strength=Strength.HINT,
+            summary=says,
+            line=hit.line,
+            evidence=[cite(hit)],
+            hung=True,
         )
 
 

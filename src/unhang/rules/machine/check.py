@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 
 from unhang.facts.machine.view import MachineView
-from unhang.model.report import Finding, Unavailable
+from unhang.model.report import Unavailable
+from unhang.rules.hypothesis import Hypothesis
 
-# A finding, a note for the reader, or something that could not be checked.
-Remarks = Iterator[Finding | str | Unavailable]
+# A fault, a note for the reader, or something that could not be checked.
+Remarks = Iterator[Hypothesis | str | Unavailable]
 Check = Callable[[MachineView], Remarks]
 
 
@@ -15,10 +16,3 @@ def size(count: int) -> str:
         if count >= 1 << shift:
             return f"{count / (1 << shift):.1f}".removesuffix(".0") + f" {unit}"
     return f"{count} B"
-
-
-def age(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return f"{seconds:.0f} s"

@@ -3,8 +3,10 @@
 from unhang.facts.machine.kernel import HARDWARE_XIDS, Event, events
 from unhang.facts.machine.view import MachineView
 from unhang.model.gpu import GPU_LOST, LIBRARY_NOT_FOUND, Gpu
-from unhang.model.report import Evidence, Finding, Fix, Unavailable
-from unhang.rules.machine.check import Remarks, age, size
+from unhang.model.report import Evidence, Fix, Unavailable
+from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.rules.machine.check import Remarks, size
+from unhang.rules.words import age
 
 RECENT_S = 86400  # The log does not show a reset, so an older error may be long cured.
 PROHIBITED, EXCLUSIVE = 2, 3
@@ -34,9 +36,9 @@ def faults(view: MachineView) -> Remarks:
         signs.append((False, text, Evidence("nvml", f"There was {view.nvml.problem}.")))
     if signs:
         signs.sort(key=lambda sign: not sign[0])
-        yield Finding(
-            cause="gpu-fault",
-            confidence="likely" if signs[0][0] else "possible",
+        yield Hypothesis(
+            causes="gpu-fault",
+            strength=Strength.OBSERVED if signs[0][0] else Strength.HINT,
             summary=f"{signs[0][1]}.",
             evidence=list(dict.fromkeys(evidence for _, _, evidence in signs))[:8],
             fixes=[RESET],
@@ -101,9 +103,9 @@ def fabric(view: MachineView) -> Remarks:
         return
     else:
         evidence = Evidence("processes", "The machine has NVSwitches, and no nv-fabricmanager process.")
-    yield Finding(
-        cause="fabric-manager-down",
-        confidence="likely",
+    yield Hypothesis(
+        causes="fabric-manager-down",
+        strength=Strength.OBSERVED,
         summary="The fabric manager has not set up the NVSwitches, so CUDA is likely to fail with error 802.",
         evidence=[evidence],
         fixes=[
@@ -119,9 +121,9 @@ def fabric(view: MachineView) -> Remarks:
 def access(view: MachineView) -> Remarks:
     value = view.machine.env.get("CUDA_VISIBLE_DEVICES")
     if view.gpus and view.selection.problem:
-        yield Finding(
-            cause="invalid-device",
-            confidence="possible" if view.machine.sysroot and not view.driver else "likely",
+        yield Hypothesis(
+            causes="invalid-device",
+            strength=Strength.HINT if view.machine.sysroot and not view.driver else Strength.OBSERVED,
             summary=f"CUDA_VISIBLE_DEVICES={value} shows {len(view.visible)} of {len(view.gpus)} GPUs.",
             evidence=[Evidence("environment", f"The entry {view.selection.problem}.")],
             fixes=[Fix(f"List each GPU once, by a number from 0 to {len(view.gpus) - 1} or by its UUID.")],
@@ -137,9 +139,9 @@ def access(view: MachineView) -> Remarks:
             if mode == EXCLUSIVE and not any(gpu.processes for gpu in gpus):
                 yield f"{text} A rank that touches another rank's GPU, as torch.load can, will fail."
                 continue
-            yield Finding(
-                cause="invalid-device",
-                confidence="likely" if mode == PROHIBITED else "possible",
+            yield Hypothesis(
+                causes="invalid-device",
+                strength=Strength.OBSERVED if mode == PROHIBITED else Strength.HINT,
                 summary=f"A job may be refused {view.label(gpus)}.",
                 evidence=[Evidence("nvml", text + (" One is there already." if mode == EXCLUSIVE else ""))],
                 fixes=[
@@ -163,9 +165,9 @@ def occupants(view: MachineView) -> Remarks:
             if orphan or (process.memory or 0) > (gpu.memory_total or 1 << 62) / 2:
                 suspect.append(gpu)
     if suspect:
-        yield Finding(
-            cause="gpu-out-of-memory",
-            confidence="possible",
+        yield Hypothesis(
+            causes="gpu-out-of-memory",
+            strength=Strength.HINT,
             summary=f"Other processes, perhaps left from an earlier job, occupy {view.label(suspect)}.",
             evidence=[Evidence("nvml", line) for line in lines[:8]],
             fixes=[Fix("Use other GPUs, or end those that are yours, which loses their unsaved work.")],

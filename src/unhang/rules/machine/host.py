@@ -7,7 +7,8 @@ from unhang.facts.machine.known import COSTS
 from unhang.facts.machine.view import MachineView
 from unhang.model.interfaces import nccl_interface, nccl_matches
 from unhang.model.machine import UNLIMITED, Interface
-from unhang.model.report import Confidence, Evidence, Finding, Fix
+from unhang.model.report import Evidence, Fix
+from unhang.rules.hypothesis import Hypothesis, Strength
 from unhang.rules.machine.check import Remarks, size
 
 DOCKER_SHM = 64 << 20
@@ -38,9 +39,9 @@ def shared_memory(view: MachineView) -> Remarks:
     )
     if total >= SMALL_SHM:
         fix = "Delete what ended jobs left in /dev/shm. Deleting a running job's files there can break it."
-    yield Finding(
-        cause="shm-too-small",
-        confidence="likely" if sure else "possible",
+    yield Hypothesis(
+        causes="shm-too-small",
+        strength=Strength.OBSERVED if sure else Strength.HINT,
         summary=f"/dev/shm has room for only {size(room)}, so DataLoader workers and NCCL risk running out.",
         evidence=[Evidence("mounts", f"Its size is {size(total)}; NCCL's guide suggests 1 GiB.")],
         fixes=[Fix(fix)],
@@ -48,10 +49,10 @@ def shared_memory(view: MachineView) -> Remarks:
 
 
 def limits(view: MachineView) -> Remarks:
-    def finding(name: str, confidence: Confidence, summary: str, how: str) -> Finding:
-        return Finding(
-            cause="resource-limit",
-            confidence=confidence,
+    def fault(name: str, strength: Strength, summary: str, how: str) -> Hypothesis:
+        return Hypothesis(
+            causes="resource-limit",
+            strength=strength,
             summary=summary,
             evidence=[Evidence("limits", f"The limit {name} is {found[name]}.")],
             fixes=[Fix(f"Raise it before the launch: {how}. A runaway job can then take that much more.")],
@@ -62,11 +63,13 @@ def limits(view: MachineView) -> Remarks:
     for name, hopeless, low, what, how in LIMITS:
         if found.get(name, low) < low:
             summary = f"Only {found[name]} {what} are allowed, which ranks and their workers may exceed."
-            yield finding(name, "likely" if found[name] < hopeless else "possible", summary, how)
+            yield fault(name, Strength.OBSERVED if found[name] < hopeless else Strength.HINT, summary, how)
     uses_rdma = any(view.resources.infiniband.values()) and view.setting("NCCL_IB_DISABLE") != "1"
     if uses_rdma and found.get("memlock", LEAST_MEMLOCK) < LEAST_MEMLOCK:
         summary = f"Only {size(found['memlock'])} of memory can be locked, and InfiniBand may need more."
-        yield finding("memlock", "possible", summary, "ulimit -l unlimited, or --ulimit memlock=-1 in Docker")
+        yield fault(
+            "memlock", Strength.HINT, summary, "ulimit -l unlimited, or --ulimit memlock=-1 in Docker"
+        )
 
 
 def _usable(view: MachineView) -> list[Interface]:
@@ -81,11 +84,11 @@ def chosen_interface(view: MachineView) -> str:
 
 
 def interfaces(view: MachineView) -> Remarks:
-    def finding(confidence: Confidence, summary: str, variable: str) -> Finding:
+    def fault(strength: Strength, summary: str, variable: str) -> Hypothesis:
         fix = f"Set {variable} to the interface that links the nodes, or on one machine to lo, at no cost."
-        return Finding(
-            cause="wrong-interface",
-            confidence=confidence,
+        return Hypothesis(
+            causes="wrong-interface",
+            strength=strength,
             summary=summary,
             evidence=[Evidence("interfaces", f"Those that are up are: {', '.join(names) or 'none'}.")],
             fixes=[Fix(fix)],
@@ -103,18 +106,18 @@ def interfaces(view: MachineView) -> Remarks:
     if nccl and not first:
         source = view.settings["NCCL_SOCKET_IFNAME"][1]
         summary = f"NCCL_SOCKET_IFNAME={nccl}, set in {source}, matches no interface, so NCCL cannot start."
-        yield finding("likely", summary, "NCCL_SOCKET_IFNAME")
+        yield fault(Strength.OBSERVED, summary, "NCCL_SOCKET_IFNAME")
     elif view.several_nodes and first and (first == "lo" or (not nccl and _LOCAL_ONLY.match(first))):
         summary = f"NCCL would use the interface {first}, which other nodes may not reach."
-        yield finding("possible", summary, "NCCL_SOCKET_IFNAME")
+        yield fault(Strength.HINT, summary, "NCCL_SOCKET_IFNAME")
     own = view.resources.own_addresses
     if gloo and (missing := [name for name in gloo.split(",") if name and name not in names]):
         summary = f"GLOO_SOCKET_IFNAME names {missing[0]}, which is not up here, so Gloo cannot start."
-        yield finding("likely", summary, "GLOO_SOCKET_IFNAME")
+        yield fault(Strength.OBSERVED, summary, "GLOO_SOCKET_IFNAME")
     elif not gloo and own and all(address.startswith("127.") or address == "::1" for address in own):
         summary = f"The host name {view.machine.host} stands for {own[0]}, which other nodes cannot reach."
         if view.several_nodes:
-            yield finding("possible", summary, "GLOO_SOCKET_IFNAME")
+            yield fault(Strength.HINT, summary, "GLOO_SOCKET_IFNAME")
         else:
             yield f"{summary} A job on several nodes needs GLOO_SOCKET_IFNAME."
 
@@ -126,9 +129,9 @@ def infiniband(view: MachineView) -> Remarks:
     if not nccl_matches(wanted or "", [name for name, active in adapters.items() if active]):
         which = f"adapter that NCCL_IB_HCA={wanted} names" if wanted else "InfiniBand adapter"
         states = ", ".join(f"{name} ({'active' if active else 'down'})" for name, active in adapters.items())
-        yield Finding(
-            cause="infiniband-fault",
-            confidence="possible",
+        yield Hypothesis(
+            causes="infiniband-fault",
+            strength=Strength.HINT,
             summary=f"No {which} is active, so NCCL would fall back to TCP, perhaps unlike other nodes.",
             evidence=[Evidence("sysfs", f"The adapters are: {states or 'none'}.")],
         )

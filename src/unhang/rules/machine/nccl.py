@@ -4,11 +4,12 @@ import re
 from collections.abc import Callable
 
 from unhang.facts.machine import cards
-from unhang.facts.machine.known import NCCL_BUGS, NcclBug
-from unhang.facts.machine.view import MachineView, numbers
+from unhang.facts.machine.known import NCCL_BUGS, NcclBug, numbers
+from unhang.facts.machine.view import MachineView
 from unhang.model.gpu import Nccl
 from unhang.model.machine import UNLIMITED, Stray
-from unhang.model.report import Evidence, Finding, Fix, Unavailable
+from unhang.model.report import Evidence, Fix, Unavailable
+from unhang.rules.hypothesis import Hypothesis, Strength
 from unhang.rules.machine.check import Remarks
 
 CONDITIONS: dict[str, Callable[[MachineView], bool]] = {
@@ -23,10 +24,6 @@ CONDITIONS: dict[str, Callable[[MachineView], bool]] = {
 _FROM_ENV = ("LD_PRELOAD", "LD_LIBRARY_PATH")
 
 
-def build_name(nccl: Nccl) -> str:
-    return f"{nccl.version}+cuda{nccl.cuda}" if nccl.cuda else nccl.version
-
-
 def known_bugs(view: MachineView) -> Remarks:
     nccl = view.python.nccl
     strays = list(view.machine.strays)
@@ -34,21 +31,15 @@ def known_bugs(view: MachineView) -> Remarks:
         yield Unavailable("nccl", f"{nccl.path} holds no version string, so it was not checked")
     elif nccl and view.visible:
         for bug in NCCL_BUGS:
-            if _affects(bug, nccl) and CONDITIONS[bug.needs](view):
+            if bug.affects(nccl) and CONDITIONS[bug.needs](view):
                 if bug.variable and view.setting(bug.variable[0]) == bug.variable[1]:
                     continue
                 attempts = [stray for stray in strays if bug.upgrade_to and _is_about_nccl(stray)]
                 strays = [stray for stray in strays if stray not in attempts]
-                yield _finding(view, nccl, bug, attempts)
+                yield _fault(view, nccl, bug, attempts)
     for stray in strays:
         if stray.package or _name(stray).startswith("="):
             yield _failed_upgrade(stray)
-
-
-def _affects(bug: NcclBug, nccl: Nccl) -> bool:
-    version = numbers(nccl.version)
-    rebuilt = numbers(nccl.cuda) >= bug.fixed_by_cuda if nccl.cuda else ".post" in nccl.version
-    return bug.since <= version < bug.fixed and not (version == bug.last_bad and rebuilt)
 
 
 def _name(stray: Stray) -> str:
@@ -71,7 +62,7 @@ def _origin(nccl: Nccl) -> Evidence:
     if nccl.path:
         chosen = f", chosen by {nccl.found_by}" if nccl.found_by in _FROM_ENV else ""
         verb = "has loaded" if nccl.found_by == "loaded" else "would load"
-        return Evidence("nccl", f"torch {verb} NCCL {build_name(nccl)} from {nccl.path}{chosen}.")
+        return Evidence("nccl", f"torch {verb} NCCL {nccl.build} from {nccl.path}{chosen}.")
     how = "torch asks for" if nccl.found_by == "pin" else "The installed package is"
     return Evidence("nccl", f"{how} NCCL {nccl.version}; the library itself could not be read.")
 
@@ -82,7 +73,7 @@ def package_name(view: MachineView) -> str:
     return wanted if wanted in installed or not installed else next(iter(installed))
 
 
-def _finding(view: MachineView, nccl: Nccl, bug: NcclBug, attempts: list[Stray]) -> Finding:
+def _fault(view: MachineView, nccl: Nccl, bug: NcclBug, attempts: list[Stray]) -> Hypothesis:
     evidence = [_origin(nccl), *(Evidence("files", _failed_upgrade(stray)) for stray in attempts)]
     evidence.append(Evidence("gpus", f"This machine has {view.models(view.visible)}; see {bug.source}."))
     details = {}
@@ -111,10 +102,10 @@ def _finding(view: MachineView, nccl: Nccl, bug: NcclBug, attempts: list[Stray])
         fixes.append(Fix(text, ["unhang", "doctor", "--probe"]))
     # One GPU alone exchanges nothing.
     exposed = (len(view.visible) > 1 or view.several_nodes) and nccl.found_by != "pin"
-    return Finding(
-        cause="nccl-known-bug",
-        confidence=bug.confidence if exposed else "possible",
-        summary=f"NCCL {build_name(nccl)} {bug.effect}.",
+    return Hypothesis(
+        causes="nccl-known-bug",
+        strength=Strength.OBSERVED if bug.is_established and exposed else Strength.HINT,
+        summary=f"NCCL {nccl.build} {bug.effect}.",
         evidence=evidence,
         fixes=fixes,
         details=details,
@@ -145,10 +136,10 @@ def library_mismatch(view: MachineView) -> Remarks:
         requirement = package_name(view) + (f"=={python.nccl_pin}" if python.nccl_pin else "")
         argv = [python.executable, "-m", "pip", "install", "--force-reinstall", "--no-deps", requirement]
         fix = Fix("Reinstall the NCCL that torch asks for, a download of some 300 MB.", argv)
-    yield Finding(
-        cause="nccl-library-mismatch",
-        confidence="possible",
-        summary=f"NCCL {build_name(nccl)} {problem}, so torch may fail to load or to start it.",
+    yield Hypothesis(
+        causes="nccl-library-mismatch",
+        strength=Strength.HINT,
+        summary=f"NCCL {nccl.build} {problem}, so torch may fail to load or to start it.",
         evidence=evidence,
         fixes=[fix],
     )

@@ -2,10 +2,11 @@
 
 from unhang.facts.machine import cards
 from unhang.facts.machine.kernel import events
-from unhang.facts.machine.known import BAD_DRIVERS
-from unhang.facts.machine.view import Link, MachineView, numbers
+from unhang.facts.machine.known import BAD_DRIVERS, numbers
+from unhang.facts.machine.view import Link, MachineView
 from unhang.model.gpu import Gpu
-from unhang.model.report import Confidence, Evidence, Finding, Fix, Unavailable
+from unhang.model.report import Evidence, Fix, Unavailable
+from unhang.rules.hypothesis import Hypothesis, Strength
 from unhang.rules.machine.check import Remarks
 
 PROBE = Fix(
@@ -45,7 +46,7 @@ def peer_to_peer(view: MachineView) -> Remarks:
     over_pcie = [link for link in view.links if not link.nvlink and link.p2p is not False]
     found = [*_drivers(view, over_pcie), *_iommu(view, over_pcie), *_acs(view, over_pcie)]
     if found:
-        first, *others = sorted(found, key=lambda finding: not finding.confident)
+        first, *others = sorted(found, key=lambda fault: not fault.decides)
         first.evidence += [item for other in others for item in other.evidence if item not in first.evidence]
         variable, value = workaround(view)
         if view.setting(variable) == value or view.setting("NCCL_P2P_DISABLE") == "1":
@@ -77,11 +78,11 @@ def _uses_p2p(link: Link) -> bool:
     return len(kinds) <= 1 and not cards.lacks_p2p(link.first) and not cards.lacks_p2p(link.second)
 
 
-def _finding(confidence: Confidence, summary: str, evidence: list[Evidence], fixes: list[Fix]) -> Finding:
-    return Finding(cause="p2p-broken", confidence=confidence, summary=summary, evidence=evidence, fixes=fixes)
+def _fault(strength: Strength, summary: str, evidence: list[Evidence], fixes: list[Fix]) -> Hypothesis:
+    return Hypothesis(causes="p2p-broken", strength=strength, summary=summary, evidence=evidence, fixes=fixes)
 
 
-def _iommu(view: MachineView, links: list[Link]) -> list[Finding]:
+def _iommu(view: MachineView, links: list[Link]) -> list[Hypothesis]:
     devices = {gpu.address[:-2] for gpu in view.visible}
     faults = [e for e in events(view.machine.kernel_log) if e.kind == "iommu" and e.device in devices]
     logged = [Evidence("kernel log", event.line.text) for event in faults[-2:]]
@@ -91,7 +92,7 @@ def _iommu(view: MachineView, links: list[Link]) -> list[Finding]:
             return []
         summary = "The IOMMU has blocked a GPU's transfers, so copies between GPUs may hang or be corrupted."
         fixes = [] if view.hardware.virtual else iommu_fixes(view)
-        return [_finding("likely" if links else "possible", summary, logged, fixes)]
+        return [_fault(Strength.OBSERVED if links else Strength.HINT, summary, logged, fixes)]
     exposed = [link for link in translated if _uses_p2p(link)]
     gpus = _ends(exposed or translated)
     kind = next(gpu.iommu for gpu in gpus if view.iommu(gpu) == "translating")
@@ -115,10 +116,10 @@ def _iommu(view: MachineView, links: list[Link]) -> list[Finding]:
     )
     if not sure and not exposed:
         summary = f"The IOMMU is on, a risk only if the driver copies directly between {view.label(gpus)}."
-    return [_finding("likely" if sure else "possible", summary, evidence, iommu_fixes(view))]
+    return [_fault(Strength.OBSERVED if sure else Strength.HINT, summary, evidence, iommu_fixes(view))]
 
 
-def _acs(view: MachineView, links: list[Link]) -> list[Finding]:
+def _acs(view: MachineView, links: list[Link]) -> list[Hypothesis]:
     if view.hardware.virtual:
         return []
     # The kernel turns ACS on in root ports along with the IOMMU; that traffic passes the CPU anyway.
@@ -143,13 +144,16 @@ def _acs(view: MachineView, links: list[Link]) -> list[Finding]:
     )
     evidence = Evidence("sysfs", f"ACS redirection is on in {', '.join(bridges)}.")
     return [
-        _finding(
-            "likely" if sure and view.hardware.virtual is False else "possible", summary, [evidence], [fix]
+        _fault(
+            Strength.OBSERVED if sure and view.hardware.virtual is False else Strength.HINT,
+            summary,
+            [evidence],
+            [fix],
         )
     ]
 
 
-def _drivers(view: MachineView, links: list[Link]) -> list[Finding]:
+def _drivers(view: MachineView, links: list[Link]) -> list[Hypothesis]:
     links = [link for link in links if cards.is_geforce(link.first) and cards.is_geforce(link.second)]
     for bad in BAD_DRIVERS:
         hit = [k for k in links if cards.capability(k.first) == cards.capability(k.second) == bad.capability]
@@ -163,13 +167,20 @@ def _drivers(view: MachineView, links: list[Link]) -> list[Finding]:
                 "Install a current driver and reboot. It makes no direct copies between these cards, so they "
                 "pass through host memory, which is slower but correct."
             )
-            return [_finding(bad.confidence, summary, [Evidence("driver", f"{text} ({bad.source}).")], [fix])]
+            return [
+                _fault(
+                    Strength.OBSERVED if bad.is_established else Strength.HINT,
+                    summary,
+                    [Evidence("driver", f"{text} ({bad.source}).")],
+                    [fix],
+                )
+            ]
     odd = [link for link in links if link.p2p and cards.lacks_p2p(link.first)]
     if not odd:
         return []
     summary = f"The driver offers direct copies between {view.label(_ends(odd))}, which may not work."
     text = f"Stock drivers offer none on the {cards.model(odd[0].first)}; patched or faulty ones do."
-    return [_finding("possible", summary, [Evidence("nvml", text)], [])]
+    return [_fault(Strength.HINT, summary, [Evidence("nvml", text)], [])]
 
 
 def link_width(view: MachineView) -> Remarks:

@@ -1,13 +1,14 @@
-"""What the probe's results show, and how they bear on the passive findings."""
+"""What the probe's results show, and how they bear on the passive faults."""
 
 import re
 
 from unhang.facts.machine.known import COSTS
 from unhang.facts.machine.view import MachineView
 from unhang.model.probe import Probe, ProbeStep, ProbeTrial
-from unhang.model.report import Confidence, Evidence, Finding, Fix, Table, Unavailable
+from unhang.model.report import Evidence, Fix, Table, Unavailable
+from unhang.rules.hypothesis import Hypothesis, Strength
 from unhang.rules.machine.check import size
-from unhang.rules.opinion import Opinion
+from unhang.rules.review import Review
 
 STAGES = {
     "compute": "compute",
@@ -45,26 +46,26 @@ _BY_CURE = {
 }
 
 
-def weigh(view: MachineView, probe: Probe, opinion: Opinion) -> bool:
-    """Add the probe's word to an opinion. Returns whether the probe came to an answer."""
-    opinion.tables += [*([_stages(probe)] if probe.trials else []), *_pairs(probe), *_bandwidth(probe)]
+def weigh(view: MachineView, probe: Probe, review: Review) -> bool:
+    """Add the probe's word to a review. Returns whether the probe came to an answer."""
+    review.tables += [*([_stages(probe)] if probe.trials else []), *_pairs(probe), *_bandwidth(probe)]
     if probe.not_run:
-        opinion.unavailable.append(Unavailable("probe", probe.not_run))
+        review.unavailable.append(Unavailable("probe", probe.not_run))
     failed = [trial for trial in probe.trials if trial.result != "passed"]
     if failed:
         step = _culprit(failed[0])
         if step.name == "import torch" and not _by_message(failed[0]):
-            opinion.unavailable.append(Unavailable("probe", f"torch could not be imported: {step.detail}"))
+            review.unavailable.append(Unavailable("probe", f"torch could not be imported: {step.detail}"))
             return False
-        _merge(opinion, _finding(view, probe, failed, opinion.findings))
+        _merge(review, _fault(view, probe, failed, review.hypotheses))
     elif probe.trials and not probe.backend:
-        opinion.unavailable.append(Unavailable("probe", "this torch has no torch.distributed"))
+        review.unavailable.append(Unavailable("probe", "this torch has no torch.distributed"))
         return False
     elif probe.trials and view.visible and not probe.devices:
-        opinion.unavailable.append(Unavailable("probe", "this torch sees no GPU, so only Gloo was tested"))
+        review.unavailable.append(Unavailable("probe", "this torch sees no GPU, so only Gloo was tested"))
         return bool(view.machine.sysroot) and not probe.not_run  # A sysroot's GPUs may be elsewhere.
     elif not probe.not_run and len(probe.devices) >= max(len(view.visible), 2):
-        _acquit(opinion.findings)
+        _acquit(review.hypotheses)
     return not probe.not_run
 
 
@@ -73,32 +74,30 @@ def passed_summary(probe: Probe) -> str:
     return f"The probe passed {where}, over {'NCCL' if probe.backend == 'nccl' else 'Gloo'}."
 
 
-def _acquit(findings: list[Finding]) -> None:
-    for finding in findings:
-        logged = any(item.source == "kernel log" for item in finding.evidence)
+def _acquit(faults: list[Hypothesis]) -> None:
+    for fault in faults:
+        logged = any(item.source == "kernel log" for item in fault.evidence)
         if (
-            finding.cause in ("p2p-broken", "nccl-known-bug", "driver-mismatch", "gpu-unsupported")
+            fault.cause in ("p2p-broken", "nccl-known-bug", "driver-mismatch", "gpu-unsupported")
             and not logged
         ):
-            finding.confidence = "possible"
-            finding.evidence.append(
-                Evidence("probe", "Every test passed, though such faults can come and go.")
-            )
-            finding.fixes = [fix for fix in finding.fixes if "--probe" not in (fix.argv or [])]
-            if finding.cause == "p2p-broken":
-                finding.details["copies"] = "intact"
+            fault.strength = Strength.HINT
+            fault.evidence.append(Evidence("probe", "Every test passed, though such faults can come and go."))
+            fault.fixes = [fix for fix in fault.fixes if "--probe" not in (fix.argv or [])]
+            if fault.cause == "p2p-broken":
+                fault.details["copies"] = "intact"
 
 
-def _merge(opinion: Opinion, found: Finding) -> None:
-    """The test's word goes first; the passive finding of the same cause says why."""
-    twin = next((finding for finding in opinion.findings if finding.cause == found.cause), None)
+def _merge(review: Review, found: Hypothesis) -> None:
+    """The test's word goes first; the passive fault of the same cause says why."""
+    twin = next((fault for fault in review.hypotheses if fault.cause == found.cause), None)
     if twin:
-        opinion.findings.remove(twin)
+        review.hypotheses.remove(twin)
         found.evidence += twin.evidence
         found.fixes += [fix for fix in twin.fixes if not fix.env and "--probe" not in (fix.argv or [])]
         if found.cause != "p2p-broken":
             found.details = twin.details | found.details
-    opinion.findings.insert(0, found)
+    review.hypotheses.insert(0, found)
 
 
 def _culprit(trial: ProbeTrial) -> ProbeStep:
@@ -123,10 +122,12 @@ def _told(trial: ProbeTrial) -> str:
     return f"The {STAGES[trial.stage]} test {_VERBS[trial.result]}{under} ({_where(trial)})"
 
 
-def _finding(view: MachineView, probe: Probe, failed: list[ProbeTrial], passive: list[Finding]) -> Finding:
+def _fault(
+    view: MachineView, probe: Probe, failed: list[ProbeTrial], passive: list[Hypothesis]
+) -> Hypothesis:
     first = failed[0]
     cure = next((t.setting for t in probe.trials if t.stage == "ddp" and t.result == "passed"), {})
-    sure = [finding.cause for finding in passive if finding.confident]
+    sure = [fault.cause for fault in passive if fault.decides]
     if named := _by_message(first):
         cause = named
     elif first.stage == "compute":
@@ -140,7 +141,9 @@ def _finding(view: MachineView, probe: Probe, failed: list[ProbeTrial], passive:
     else:
         cause = "p2p-broken" if first.stage == "comm" and "p2p-broken" in sure else "collective-broken"
     # A deadline can be missed on a crowded machine; wrong values cannot be argued with.
-    confidence: Confidence = "proven" if first.result == "wrong" and first.stage == "copy" else "likely"
+    strength: Strength = (
+        Strength.PROVEN if first.result == "wrong" and first.stage == "copy" else Strength.OBSERVED
+    )
     shown = [first, *(trial for trial in failed[1:] if not trial.setting)]
     evidence = [f"{_told(trial)}: {_culprit(trial).detail.rstrip('.')}." for trial in shown]
     if survivors := [pid for trial in probe.trials for pid in trial.survivors]:
@@ -163,9 +166,9 @@ def _finding(view: MachineView, probe: Probe, failed: list[ProbeTrial], passive:
             fixes.append(Fix("Avoid DataParallel, and copy between GPUs through the CPU, which is slower."))
         if cure:
             evidence.append(_copies_under_cure(copies))
-    return Finding(
-        cause=cause,
-        confidence=confidence,
+    return Hypothesis(
+        causes=cause,
+        strength=strength,
         summary=f"{_told(first)}.",
         evidence=[Evidence("probe", text) for text in evidence],
         fixes=fixes,

@@ -4,21 +4,23 @@ import re
 
 from unhang.facts.job.locks import is_ownerless
 from unhang.facts.machine import cards
-from unhang.facts.machine.known import CUDA_FOR, LEAST_DRIVER
-from unhang.facts.machine.view import MachineView, numbers
+from unhang.facts.machine.known import CUDA_FOR, LEAST_DRIVER, numbers
+from unhang.facts.machine.view import MachineView
 from unhang.model.gpu import DRIVER_NOT_LOADED, VERSION_MISMATCH
 from unhang.model.machine import BuildLock, Python
-from unhang.model.report import Confidence, Evidence, Finding, Fix, Unavailable
-from unhang.rules.machine.check import Remarks, age
+from unhang.model.report import Evidence, Fix, Unavailable
+from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.rules.machine.check import Remarks
+from unhang.rules.words import age
 
 FIRST_TORCH_WITH_OS_LOCKS = (2, 14)
 
 
 def driver(view: MachineView) -> Remarks:
-    def finding(confidence: Confidence, summary: str, evidence: str, fix: str) -> Finding:
-        return Finding(
-            cause="driver-mismatch",
-            confidence=confidence,
+    def fault(strength: Strength, summary: str, evidence: str, fix: str) -> Hypothesis:
+        return Hypothesis(
+            causes="driver-mismatch",
+            strength=strength,
             summary=summary,
             evidence=[Evidence("driver", evidence)],
             fixes=[Fix(fix)],
@@ -26,16 +28,16 @@ def driver(view: MachineView) -> Remarks:
 
     python, error = view.python, view.nvml.error if view.nvml else None
     if error == VERSION_MISMATCH:
-        yield finding(
-            "likely",
+        yield fault(
+            Strength.OBSERVED,
             "The NVIDIA driver's libraries do not match the kernel module that is loaded.",
             f"NVML reports a version mismatch; the loaded module is {view.driver or 'of unknown version'}.",
             "Reboot, which ends every job on the machine: the driver was probably upgraded while in use.",
         )
     elif view.hardware.gpus and not view.driver and (error or not view.gpus):
         owners = ", ".join(sorted({gpu.bound_to or "no driver" for gpu in view.hardware.gpus}))
-        yield finding(
-            "likely" if error == DRIVER_NOT_LOADED and python.cuda and view.gpus else "possible",
+        yield fault(
+            Strength.OBSERVED if error == DRIVER_NOT_LOADED and python.cuda and view.gpus else Strength.HINT,
             "This machine has NVIDIA GPUs, but NVIDIA's driver is not running them.",
             f"They are bound to: {owners}.",
             "Install the driver, or rebuild it for this kernel, and reboot. Secure Boot needs it signed.",
@@ -44,8 +46,8 @@ def driver(view: MachineView) -> Remarks:
     least = (LEAST_DRIVER.get(cuda[:2]) or LEAST_DRIVER.get(cuda[:1]) or {}).get(view.machine.system)
     if least and view.gpus and () < numbers(view.driver) < numbers(least):
         compat = f" The libraries in {python.cuda_compat} may bridge the gap." if python.cuda_compat else ""
-        yield finding(
-            "possible" if compat else "likely",
+        yield fault(
+            Strength.HINT if compat else Strength.OBSERVED,
             f"Driver {view.driver} is too old for torch {python.torch}, so CUDA is unlikely to start.",
             f"This torch was built for CUDA {python.cuda}, which needs driver {least} or later.{compat}",
             "Install a torch built for an older CUDA (a download of gigabytes), or upgrade the driver, which "
@@ -62,9 +64,9 @@ def build(view: MachineView) -> Remarks:
     if not python.torch or not view.visible:
         return
     if not python.cuda:
-        yield Finding(
-            cause="backend-unavailable",
-            confidence="possible",
+        yield Hypothesis(
+            causes="backend-unavailable",
+            strength=Strength.HINT,
             summary=f"torch {python.torch} is built without CUDA, so it cannot use these GPUs or NCCL.",
             evidence=[Evidence("packages", f"It is in {python.torch_dir}.")],
             fixes=[Fix("Install a CUDA build of torch, a download of gigabytes, or name another --python.")],
@@ -85,9 +87,9 @@ def build(view: MachineView) -> Remarks:
     needs = (
         "for CUDA 12.8 or later" if sm >= 100 else "for CUDA 12.6 or earlier" if sm < 75 else "that is newer"
     )
-    yield Finding(
-        cause="gpu-unsupported",
-        confidence="possible" if portable or spare else "likely",
+    yield Hypothesis(
+        causes="gpu-unsupported",
+        strength=Strength.HINT if portable or spare else Strength.OBSERVED,
         summary=f"torch {python.torch} has no code for {view.label([gpu for gpu, _ in lacking])} (sm_{sm}).",
         evidence=[Evidence("packages", evidence)],
         fixes=[
@@ -137,9 +139,9 @@ def build_locks(view: MachineView) -> Remarks:
         if not (python.torch and concerns(python, found)) and found.built and not found.executable:
             sure = False
             evidence.append("torch 2.14 and later leave such a file after every build, and ignore it.")
-        yield Finding(
-            cause="stale-build-lock",
-            confidence="likely" if sure else "possible",
+        yield Hypothesis(
+            causes="stale-build-lock",
+            strength=Strength.OBSERVED if sure else Strength.HINT,
             summary=f"A build left {lock.path} behind; a job that loads this extension would wait for ever.",
             evidence=[Evidence("files", text) for text in evidence],
             fixes=[

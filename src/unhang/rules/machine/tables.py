@@ -6,7 +6,6 @@ from unhang.model.gpu import Gpu
 from unhang.model.report import Table
 from unhang.rules.machine.check import size
 from unhang.rules.machine.host import chosen_interface
-from unhang.rules.machine.nccl import build_name
 
 _SHORT = {"NVLink": "NVL", "switch": "SW", "host bridge": "HB", "between CPU roots": "SYS", "PCIe": "PCIe"}
 
@@ -25,7 +24,7 @@ def environment(view: MachineView) -> dict[str, str]:
         "python": f"{python.version} ({python.executable})" if python.version else "",
         "torch": python.torch,
         "cuda": python.cuda,
-        "nccl": build_name(python.nccl) if python.nccl else "",
+        "nccl": python.nccl.build if python.nccl else "",
         "nccl interface": chosen_interface(view) if view.gpus else "",
         "/dev/shm": size(view.resources.shm_total) if view.resources.shm_total else "",
     }

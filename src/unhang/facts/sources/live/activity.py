@@ -22,7 +22,9 @@ def measure(processes: list[JobProcess]) -> None:
     endpoints = {socket.local for process in ranks for socket in process.now.sockets}
     for process in processes:
         process.work = _work(process, endpoints)
-        process.moves = _delivered_a_batch(process) if process.rank is None else _exchanges_data(process, endpoints)
+        process.moves = (
+            _delivered_a_batch(process) if process.rank is None else _exchanges_data(process, endpoints)
+        )
 
 
 def _work(process: JobProcess, rank_endpoints: Endpoints) -> str | None:
@@ -91,7 +93,9 @@ def _only_waits(process: JobProcess, thread: Thread, may_spin: bool) -> bool:
     # NCCL's network thread has no name by default, and takes a core for as long as a call is open.
     earlier = process.before(thread)
     stays_runnable = earlier is not None and thread.state == earlier.state == "R"
-    return may_spin and not thread.frames and not thread.is_main and stays_runnable and thread.spins is not False
+    return (
+        may_spin and not thread.frames and not thread.is_main and stays_runnable and thread.spins is not False
+    )
 
 
 def _communicates(thread: Thread) -> bool:

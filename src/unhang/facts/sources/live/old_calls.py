@@ -11,7 +11,9 @@ from unhang.model.recorder import Raw, cut_down
 
 def dumps_of(agent: Agent, now: float) -> list[RecorderDump]:
     """The entries are put back as torch had them, so that they are settled as all others are."""
-    blocking = any(re.search("NCCL_BLOCKING_WAIT$", name) and value != "0" for name, value in agent.env.items())
+    blocking = any(
+        re.search("NCCL_BLOCKING_WAIT$", name) and value != "0" for name, value in agent.env.items()
+    )
     config = {group.name: {"ranks": str(sorted(unpack(group.members)))} for group in agent.groups}
     entries: dict[str, list[Raw]] = defaultdict(list)
     counts: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0])
@@ -23,7 +25,9 @@ def dumps_of(agent: Agent, now: float) -> list[RecorderDump]:
     unwatched = not agent.nccl_progress and any(map(_is_overtaken, entries.values()))
     status = {"0": {"last_enqueued_collective": -1, "last_completed_collective": -1}}
     extra = {"pg_status": status} if blocking or unwatched else {}
-    return [cut_down({"entries": own, "pg_config": config, **extra}, history=True) for own in entries.values()]
+    return [
+        cut_down({"entries": own, "pg_config": config, **extra}, history=True) for own in entries.values()
+    ]
 
 
 def _is_overtaken(entries: list[Raw]) -> bool:

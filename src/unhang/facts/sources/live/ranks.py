@@ -51,7 +51,9 @@ def _first_failure_is_a_timeout(job: Job) -> bool:
         for each in aborted:
             each.gave_up = True
     failed = [each for each in job.departures if each.gave_up or each.agent.error or each.abrupt]
-    first = min(failed, key=lambda each: (each.rank is None and not each.agent.error, each.failed_at), default=None)
+    first = min(
+        failed, key=lambda each: (each.rank is None and not each.agent.error, each.failed_at), default=None
+    )
     return first is not None and first.gave_up and first.rank is not None
 
 
@@ -73,7 +75,9 @@ def _worlds(ranked: list[JobProcess], gone: list[Departure], groups: ProcessGrou
         own_groups = ProcessGroups() if several else groups
         for rank in world.ranks.values():
             if rank.process:
-                _add_recorded(rank, own_groups, rank.process.node.after.wall if rank.process.node.after else 0)
+                _add_recorded(
+                    rank, own_groups, rank.process.node.after.wall if rank.process.node.after else 0
+                )
                 _add_unrecorded(rank, rank.process, own_groups, world.size)
     return list(worlds.values())
 
@@ -94,7 +98,9 @@ def _add_recorded(rank: Rank, groups: ProcessGroups, now: float) -> None:
         return
     rank.recorded = True
     for dump in agent.dumps or dumps_of(agent, now):
-        add_calls(rank, dump, dump.backend, groups, {group.name: unpack(group.members) for group in agent.groups})
+        add_calls(
+            rank, dump, dump.backend, groups, {group.name: unpack(group.members) for group in agent.groups}
+        )
     if len(agent.dumps) > 1:
         rank.calls.sort(key=lambda call: call.created)
 
@@ -129,6 +135,10 @@ def _is_made_here(call: Call, process: JobProcess) -> bool:
     """Whether this is the call that the thread is inside. A call may wait a few lines below its record."""
     frames = process.wait.thread.frames
     if not call.stack:
-        return call.kind.replace("allreduce", "barrier") == process.wait.call or call.op.startswith(process.wait.call)
-    ours, theirs = ([(f.file, f.line) for f in stack if is_user(f.file)][:1] for stack in (frames, call.stack))
+        return call.kind.replace("allreduce", "barrier") == process.wait.call or call.op.startswith(
+            process.wait.call
+        )
+    ours, theirs = (
+        [(f.file, f.line) for f in stack if is_user(f.file)][:1] for stack in (frames, call.stack)
+    )
     return ours == theirs and (call.p2p or not process.wait.op)

@@ -1,4 +1,4 @@
-"""What each thread of a live process waits for: by its open calls, its place, its system call and its stack."""
+"""What each live thread waits for: by its open calls, its place, its system call and its stack."""
 
 import re
 
@@ -74,7 +74,9 @@ def _in_torch(process: JobProcess, thread: Thread) -> Wait | None:
         folder = given.get("build_directory")
         wait.target = given.get("lock") or (f"{folder}/lock" if folder else "")
     elif wait.kind is WaitKind.FILE_LOCK:
-        timeouts = [f.locals["timeout"] for f in thread.frames if "filelock" in f.file and "timeout" in f.locals]
+        timeouts = [
+            f.locals["timeout"] for f in thread.frames if "filelock" in f.file and "timeout" in f.locals
+        ]
         wait.target, wait.timed = given.get("lock", ""), not timeouts or float(timeouts[0]) >= 0
     elif wait.kind is WaitKind.BATCH:
         pids = (given.get("awaited_worker", ""), *given.get("workers", "").split(","))
@@ -131,7 +133,9 @@ def _for_the_gpu(process: JobProcess, thread: Thread, call: Syscall) -> Wait | N
         runners = [t for t in process.now.threads if t.state == "R" and (t.frames or "autograd" in t.name)]
     in_torch = in_backward(thread.frames) or bool(_IN_DDP.search(posix_path(_caller(thread))))
     # With TORCH_NCCL_BLOCKING_WAIT, or blocking events, the wait sleeps.
-    sleeps = in_torch or (call.name in ("futex", "sleep", "poll", "") and bool(_AWAITS.search(thread.frames[0].source)))
+    sleeps = in_torch or (
+        call.name in ("futex", "sleep", "poll", "") and bool(_AWAITS.search(thread.frames[0].source))
+    )
     if any(each.spins is False for each in runners) or not (runners or sleeps) or _is_on_a_lock(thread):
         return None
     sure = all(each.spins for each in runners) or in_gpu_copy(thread)
@@ -143,12 +147,23 @@ def _for_the_gpu(process: JobProcess, thread: Thread, call: Syscall) -> Wait | N
     connecting = process.uses_nccl and in_torch and bool(runners) and state is not GpuState.COMPUTING
     busy = state is GpuState.SPINNING or (pending is None and state is not GpuState.IDLE)
     if pending or connecting or (uncounted and busy):
-        return Wait(WaitKind.BEHIND_CALLS, thread, call=_name(thread, in_torch), spins=True, sure=sure or in_torch)
+        return Wait(
+            WaitKind.BEHIND_CALLS, thread, call=_name(thread, in_torch), spins=True, sure=sure or in_torch
+        )
     if process.communicates and not process.uses_nccl and not runners:
         return None  # Gloo's own waits are in backward() too.
     # DataParallel broadcasts through NCCL and copies between GPUs, with no process group to tell of it.
-    stuck = process.uses_data_parallel and state is not GpuState.COMPUTING and bool(runners or in_gpu_copy(thread))
-    if stuck or state not in (GpuState.IDLE, GpuState.UNKNOWN) or (sure and runners) or (process.uses_nccl and not runners):
+    stuck = (
+        process.uses_data_parallel
+        and state is not GpuState.COMPUTING
+        and bool(runners or in_gpu_copy(thread))
+    )
+    if (
+        stuck
+        or state not in (GpuState.IDLE, GpuState.UNKNOWN)
+        or (sure and runners)
+        or (process.uses_nccl and not runners)
+    ):
         return Wait(WaitKind.GPU, thread, spins=stuck or (sure and bool(runners)), sure=sure)
     return None
 
@@ -224,7 +239,9 @@ def _in_the_kernel(thread: Thread, call: Syscall) -> Wait:
     if thread.state == "R":
         return Wait(WaitKind.RUNNING, thread)
     if call.name == "futex":
-        return Wait(WaitKind.LOCK if _LOCKS.search(source) else WaitKind.NATIVE, thread, timed=not call.untimed)
+        return Wait(
+            WaitKind.LOCK if _LOCKS.search(source) else WaitKind.NATIVE, thread, timed=not call.untimed
+        )
     if thread.state == "D" or call.name in ("read", "write", "open", "connect"):
         return Wait(WaitKind.IO, thread, call=call.name, target=call.target)
     if call.name == "poll" and call.target:

@@ -52,7 +52,9 @@ class ParsedLogs:
     @cached_property
     def standing(self) -> list[PrintedStack]:
         """The stacks that show where a process was, and not where it failed."""
-        crashes = {hit.line.source: hit.line.index for hit in self.log.find(r"Fatal Python error: (?!Aborted)")}
+        crashes = {
+            hit.line.source: hit.line.index for hit in self.log.find(r"Fatal Python error: (?!Aborted)")
+        }
         stacks = (stack for stack in self.stacks[-MOST_STACKS:] if stack.frames and self._stands(stack))
         return [stack for stack in stacks if stack.start.index < crashes.get(stack.start.source, 1 << 62)]
 
@@ -66,7 +68,9 @@ class ParsedLogs:
         gloo_error = re.search(r"Timed out waiting|closed by peer", stack.message)
         stopped_by_timer |= bool(gloo_error) and self.log.has(r"Timed out waiting \d")
         is_cut_off = not stack.error
-        return (stack.is_picture or is_cut_off or stopped_by_timer) and self.progress.steps_after(stack.start) < 5
+        return (stack.is_picture or is_cut_off or stopped_by_timer) and self.progress.steps_after(
+            stack.start
+        ) < 5
 
     def after_timeout(self, line: Line) -> bool:
         """Whether a collective had already timed out, after which any nonsense can follow."""

@@ -81,7 +81,7 @@ def _call(number: int, group: ProcessGroup, timeout: Timeout) -> Call:
 
 
 def _add_the_others(world: World, logs: ParsedLogs, default: ProcessGroup) -> None:
-    """Ranks that did not time out: those that told their counters, were seen to die waiting, or are silent."""
+    """Ranks that did not time out: they told their counters, died waiting, or are silent."""
     for status in logs.timeouts:
         if (number := status.who) is None or number in world.ranks:
             continue
@@ -128,7 +128,9 @@ def _is_one_group(members: list[Timeout], timeouts: list[Timeout]) -> bool:
     unplaced = Counter(t.member for t in waits if t.rank is None and t.op)
     first = {timeout.speaker: timeout for timeout in members}
     again = [(t, first[t.speaker]) for t in waits if t.speaker in first]
-    runs_again = any(t.name == its.name and abs((t.seq or 0) - (its.seq or 0)) > RUNS_APART for t, its in again)
+    runs_again = any(
+        t.name == its.name and abs((t.seq or 0) - (its.seq or 0)) > RUNS_APART for t, its in again
+    )
     same_limit = len({timeout.timeout_s for timeout in members} - {None}) <= 1
     is_distinct = len(set(numbers)) == len(numbers) and max(unplaced.values(), default=0) <= 1
     return is_distinct and same_limit and not runs_again

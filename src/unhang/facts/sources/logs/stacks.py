@@ -4,9 +4,9 @@ import re
 
 from msgspec import Struct
 
+from unhang.facts.job import waits
 from unhang.facts.sources.logs.lines import Line
 from unhang.facts.sources.logs.log import Log
-from unhang.facts.job import waits
 from unhang.model.frames import user_frame
 from unhang.model.report import Location
 
@@ -91,7 +91,9 @@ class _Reader:
     def __init__(self, log: Log) -> None:
         self.log = log
         self.stacks: list[PrintedStack] = []
-        self._open: dict[tuple[str, str], tuple[PrintedStack, int]] = {}  # With the other lines since its last.
+        self._open: dict[
+            tuple[str, str], tuple[PrintedStack, int]
+        ] = {}  # With the other lines since its last.
         self._closed: dict[tuple[str, str], PrintedStack] = {}
         self._process: dict[tuple[str, str], str] = {}
         self._was_joined = False  # Whether the last frame ran on into the next line.
