@@ -75,7 +75,7 @@ def make_case(seed):
 
 def state_of(run):
     program = run.program
-    state = State(program.size, *program.groups[1:])
+    state = State(program.size, *program.groups[1:], timing=program.timing)
     for work in run.calls:
         step = work.step
         stage = "completed" if work.done else "started" if work.started and program.timing else "scheduled"

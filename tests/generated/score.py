@@ -5,6 +5,7 @@ python -m tests.generated.score --show SEED [--route dumps]
 """
 
 import argparse
+import gc
 import sys
 from collections import Counter, defaultdict
 
@@ -84,11 +85,12 @@ def main():
     parser.add_argument("--programs", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--show", type=int, metavar="SEED", help="print one program, its state and reports")
-    parser.add_argument("--route", help="with --show: print this route's evidence lines and log too")
+    parser.add_argument("--route", help="with --show: also print this route's evidence, and its log")
     options = parser.parse_args()
     if options.show is not None:
         print("\n".join(show(make_case(options.show), grade, options.route)))
         return 0
+    gc.set_threshold(50_000)  # Cases hold few cycles, and looking for them takes much of the time.
     score = Score(range(options.first, options.first + options.programs))
     print(score)
     return 0 if score.passed else 1

@@ -38,5 +38,6 @@ def _call(work):
     """Such as "g1#4 all_reduce[8]@12". A star marks a call that has started, and a tilde an async one."""
     step = work.step
     name = "+".join(f"{way}:{peer}" for way, peer in step.peers) or step.op
-    number = "/".join(str(meeting.number) for meeting in work.meetings)
+    # The recorder also counts the all_reduce that precedes the program.
+    number = "/".join(str(meeting.number + (not step.peers)) for meeting in work.meetings)
     return f"{'*' * work.started}g{step.group}#{number} {name}[{step.size}]@{step.line}{'~' * step.is_async}"

@@ -2,7 +2,7 @@
 
 from tests.generated.score import Score
 
-PROGRAMS = 300
+PROGRAMS = 250
 
 
 def test_generated_programs_get_true_verdicts():

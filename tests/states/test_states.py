@@ -59,7 +59,9 @@ TABLE = {
     ),
     "a failed GPU": Row(State(4).wait([1]).call([0, 2, 3]).wait([0, 2, 3]), "rank-stalled", (1,)),
     "a call never started": Row(
-        State(4).call([0, 2, 3], state="started").wait([1]).gpu([1], "idle"), "rank-stalled", (1,)
+        State(4, timing=True).call([0, 2, 3], state="started").wait([1]).gpu([1], "idle"),
+        "rank-stalled",
+        (1,),
     ),
     "one rank in another call": Row(
         State(4).wait([0, 2, 3]).wait([1], "broadcast", line=21), "collective-mismatch", (1,)

@@ -47,11 +47,12 @@ FRAMES = {
 class Job:
     """Groups are named "0" (everyone), "1", "2"... in the order given. Each has finished one all_reduce.
 
-    A call's state is "completed", "scheduled", "started" (known only with TORCH_NCCL_ENABLE_TIMING), or
-    "connecting": NCCL has not returned from it, and its entry looks completed.
+    A call's state is "completed", "scheduled", "started" (known only with `timing`, which stands for
+    TORCH_NCCL_ENABLE_TIMING), or "connecting": NCCL has not returned, and the entry looks completed.
     """
 
-    def __init__(self, size, *groups, start_s=START_S):
+    def __init__(self, size, *groups, start_s=START_S, timing=False):
+        self.timing = timing
         self.groups = [list(range(size)), *groups]
         self.entries = {rank: [] for rank in range(size)}
         self.status = {rank: {} for rank in range(size)}
@@ -134,7 +135,7 @@ class Job:
                 "output_sizes": [[outputs]] if outputs else [],
                 "output_dtypes": [dtype] if outputs else [],
                 "state": "completed" if looks_done else state,
-                "time_discovered_started_ns": created + 10**6 if state == "started" else None,
+                "time_discovered_started_ns": created + 10**6 if self._shows_start(state) else None,
                 "time_discovered_completed_ns": created + 10**6 if looks_done else None,
                 "retired": state == "completed",
                 "timeout_ms": TIMEOUT_S * 1000,
@@ -149,8 +150,13 @@ class Job:
         fresh = {f"last_{stage}_collective": -1 for stage in ("enqueued", "started", "completed")}
         status = self.status[rank].setdefault(str(self.pg_ids[rank][group]), fresh)
         status["last_enqueued_collective"] = self.counts[rank, group, counter]
-        if state != "scheduled":
-            status[f"last_{state}_collective"] = self.counts[rank, group, counter]
+        if self._shows_start(state):
+            status["last_started_collective"] = self.counts[rank, group, counter]
+        if state == "completed":
+            status["last_completed_collective"] = self.counts[rank, group, counter]
+
+    def _shows_start(self, state):
+        return state == "started" or (self.timing and state == "completed")
 
     def raw(self, rank, only_active=False):
         return {

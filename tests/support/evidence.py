@@ -62,8 +62,8 @@ class State(Job):
     Unless told otherwise, a rank with an open call waits for its spinning GPU, and any other sleeps.
     """
 
-    def __init__(self, size, *groups):
-        super().__init__(size, *groups)
+    def __init__(self, size, *groups, timing=False):
+        super().__init__(size, *groups, timing=timing)
         self.places = {}
         self.gpus = {}
         self.still_s = 90.0
@@ -190,15 +190,22 @@ def _log_line(rank, at_s, source_line, text):
     return f"[rank{rank}]:[E{clock}.{int(at_s % 1 * 1e9):09} ProcessGroupNCCL.cpp:{source_line}] {text}\n"
 
 
+def _op_type(entry):
+    op = entry["profiling_name"].removeprefix("nccl:").split()[0]
+    return OP_TYPES.get(op, op.upper())
+
+
 def _timeout_lines(state, rank, entry):
     group = int(entry["process_group"][0])
     who = (
         f"PG GUID {group}{'' if group else f'({description(group)})'} Rank {state.groups[group].index(rank)}"
     )
-    op = entry["profiling_name"].removeprefix("nccl:").split()[0]
-    op_type = OP_TYPES.get(op, op.upper())
+    op_type = _op_type(entry)
+    begun = [
+        e for e in state.entries[rank] if e["pg_id"] == entry["pg_id"] and e["time_discovered_started_ns"]
+    ]
     # Unlike its entry in the recorder, a batch's work has the number of a transfer.
-    seq = entry["p2p_seq_id" if entry["is_p2p"] or op == "coalesced" else "collective_seq_id"]
+    seq = entry["p2p_seq_id" if entry["is_p2p"] or op_type == "COALESCED" else "collective_seq_id"]
     numel_in, numel_out = (sum(size for (size,) in entry[key]) for key in ("input_sizes", "output_sizes"))
     enqueued, started, completed = state.status[rank][str(entry["pg_id"])].values()
     at_s = entry["time_created_ns"] / 1e9 + TIMEOUT_S + 0.032
@@ -209,7 +216,7 @@ def _timeout_lines(state, rank, entry):
     )
     status = (
         f"[PG ID {entry['pg_id']} {who}]  failure detected by watchdog at work sequence id: {seq} PG status: "
-        f"last enqueued work: {enqueued}, last started work: {started} ({op_type if started > 0 else ''}), "
+        f"last enqueued work: {enqueued}, last started work: {started} ({_op_type(begun[-1]) if begun else ''}), "
         f"last completed work: {completed}"
     )
     stack = "".join(
