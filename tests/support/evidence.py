@@ -208,6 +208,7 @@ def _timeout_lines(state, rank, entry):
     seq = entry["p2p_seq_id" if entry["is_p2p"] or op_type == "COALESCED" else "collective_seq_id"]
     numel_in, numel_out = (sum(size for (size,) in entry[key]) for key in ("input_sizes", "output_sizes"))
     enqueued, started, completed = state.status[rank][str(entry["pg_id"])].values()
+    last_type = _op_type(begun[-1]) if begun else ""
     at_s = entry["time_created_ns"] / 1e9 + TIMEOUT_S + 0.032
     caught = (
         f"[{who}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum={seq}, OpType={op_type}, "
@@ -216,7 +217,7 @@ def _timeout_lines(state, rank, entry):
     )
     status = (
         f"[PG ID {entry['pg_id']} {who}]  failure detected by watchdog at work sequence id: {seq} PG status: "
-        f"last enqueued work: {enqueued}, last started work: {started} ({_op_type(begun[-1]) if begun else ''}), "
+        f"last enqueued work: {enqueued}, last started work: {started} ({last_type}), "
         f"last completed work: {completed}"
     )
     stack = "".join(
