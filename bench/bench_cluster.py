@@ -23,11 +23,11 @@ from msgspec.structs import replace
 from unhang.cluster.exchange import Exchange
 from unhang.cluster.folder import Folder
 from unhang.cluster.gather import Gatherer
-from unhang.cluster.papers import Answer, Card, home_key
+from unhang.cluster.messages import Answer, Heartbeat, home_key
 from unhang.diagnose.clocks import Clocks
 from unhang.facts.slim import slim
 from unhang.model.bundle import Bundle, encode
-from unhang.model.cluster import Launch, Member, Step
+from unhang.model.cluster import LaunchOptions, Member, SlurmStep
 from unhang.model.live import (
     Agent,
     Collective,
@@ -114,8 +114,8 @@ def member(index, nodes):
     return Member(
         host=f"node{index:04}",
         root=1,
-        step=Step(job="1", step="0", task=index, tasks=nodes, job_nodes=nodes),
-        launch=Launch(program="train.py", address="node0000", port=29500, nodes=nodes),
+        step=SlurmStep(job="1", step="0", task=index, tasks=nodes, job_nodes=nodes),
+        launch=LaunchOptions(program="train.py", address="node0000", port=29500, nodes=nodes),
         ranks=pack(range(index * PER_NODE, (index + 1) * PER_NODE)),
         world_size=nodes * PER_NODE,
         joined=True,
@@ -145,7 +145,7 @@ def write_answers(shared, nodes):
         who = member(index, nodes)
         bundle = Bundle(command="run", watch=Watch([node], still_s=6), members=[who])
         folder.write(f"job/step/{index}.evidence", Answer(round="r", bundle=bundle))
-        folder.write(f"job/step/{index}.card", Card(member=who, answered="r"))
+        folder.write(f"job/step/{index}.heartbeat", Heartbeat(member=who, answered="r"))
 
 
 def lead(shared, nodes):
@@ -190,7 +190,7 @@ def steady_state(shared, nodes, seconds=10):
     ]
     due = [0.0] * nodes
     for exchange in exchanges:
-        exchange.card = replace(exchange.card, state="moving")
+        exchange.heartbeat = replace(exchange.heartbeat, state="moving")
     for now in range(4 + seconds):
         for index, exchange in enumerate(exchanges):
             if now == 4:

@@ -14,10 +14,10 @@ from unhang.cluster.exchange import Exchange
 from unhang.cluster.folder import Folder
 from unhang.cluster.links import nccl_interface, partners
 from unhang.cluster.member import read_launch
-from unhang.cluster.papers import Answer, Card, Verdict, home_key
+from unhang.cluster.messages import Answer, Heartbeat, SharedVerdict, home_key
 from unhang.cluster.slurm import read_step
 from unhang.model.bundle import Bundle
-from unhang.model.cluster import Launch, Member, Step
+from unhang.model.cluster import LaunchOptions, Member, SlurmStep
 from unhang.model.launchers import meeting_place
 from unhang.model.live import Node, Watch
 from unhang.model.report import Report
@@ -43,11 +43,11 @@ class Counting(Folder):
 def node(shared, index, count=2, slurm=None, host=None, **launch):
     launch = {"program": "train.py", "address": "n0", "port": 1, "nodes": count, "node_rank": index} | launch
     step = (
-        Step(**{"job": "7", "step": "0", "task": index, "tasks": count} | slurm)
+        SlurmStep(**{"job": "7", "step": "0", "task": index, "tasks": count} | slurm)
         if slurm is not None
         else None
     )
-    member = Member(host=host or f"n{index}", root=1, step=step, launch=Launch(**launch))
+    member = Member(host=host or f"n{index}", root=1, step=step, launch=LaunchOptions(**launch))
     exchange = Exchange(Counting(shared), lambda member: home_key(member, {}, 1), member)
     exchange.now = random.Random(index).uniform(0, 1e6)
     return exchange
@@ -59,15 +59,15 @@ def run(nodes, seconds):
         for one in nodes:
             one.now += 0.5
             one.step(one.now)
-            if one.asked not in ("", one.card.answered) and one.card.state == "still":
-                watch = Watch(nodes=[Node(host=one.card.member.host, root=1)])
+            if one.asked not in ("", one.heartbeat.answered) and one.heartbeat.state == "still":
+                watch = Watch(nodes=[Node(host=one.heartbeat.member.host, root=1)])
                 one.answer = Answer(round=one.asked, bundle=Bundle(command="run", watch=watch))
-                one.card = replace(one.card, answered=one.asked)
+                one.heartbeat = replace(one.heartbeat, answered=one.asked)
             if found := one.gathered:
                 hosts = [node.host for node in found.bundle.watch.nodes]
                 hosts += [f"-{member.host}" for member in found.bundle.members if member.silent_s]
                 report = Report(status="hung", summary=" ".join(hosts))
-                one.ruling, one.gathered = Verdict(id=found.round, report=report), None
+                one.own_verdict, one.gathered = SharedVerdict(id=found.round, report=report), None
     return [one.verdict.report.summary if one.verdict else None for one in nodes]
 
 
@@ -84,12 +84,12 @@ def test_one_leads_all_get_its_verdict_and_another_takes_over(tmp_path, slurm):
 def test_no_verdict_is_reached_while_any_node_moves(tmp_path):
     nodes = [node(tmp_path, index) for index in range(2)]
     assert run(nodes, 8) == ["n0 n1"] * 2
-    nodes[1].card = replace(nodes[1].card, state="moving")
+    nodes[1].heartbeat = replace(nodes[1].heartbeat, state="moving")
     run(nodes, 5)
-    last = nodes[0].ruling
+    last = nodes[0].own_verdict
     run(nodes, 30)
-    assert nodes[0].ruling is last
-    assert run(nodes[:1], 15) == ["n0 -n1"]  # Killed in mid-run: its card says "moving" for ever.
+    assert nodes[0].own_verdict is last
+    assert run(nodes[:1], 15) == ["n0 -n1"]  # Killed in mid-run: its heartbeat says "moving" for ever.
 
 
 def test_what_a_killed_launch_left_is_not_believed(tmp_path):
@@ -132,7 +132,7 @@ def test_file_operations_of_a_working_job_do_not_grow_with_it(tmp_path, leader_m
     def busiest(count):
         nodes = [node(tmp_path / str(count), index, count, {}) for index in range(count)]
         for one in nodes[0 if leader_moves else 1 :]:
-            one.card = replace(one.card, state="moving")
+            one.heartbeat = replace(one.heartbeat, state="moving")
         run(nodes, 4)
         for one in nodes:
             one.folder.operations = 0
@@ -148,7 +148,7 @@ def test_files_are_private_and_the_last_one_out_clears_up(tmp_path):
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o600, 0o700}
     for one in nodes:
         assert any(one.folder.root.iterdir())
-        one.card = replace(one.card, left=True)
+        one.heartbeat = replace(one.heartbeat, left=True)
         one.step(one.now)
         one.leave()
     assert not any(nodes[0].folder.root.iterdir())
@@ -168,7 +168,7 @@ def test_damaged_files_are_skipped_and_replaced(tmp_path, damage):
     nodes = [node(tmp_path, index) for index in range(2)]
     run(nodes, 8)
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
-    for path in [*files, max(files, key=lambda path: len(path.parts)).with_name("stranger.card")]:
+    for path in [*files, max(files, key=lambda path: len(path.parts)).with_name("stranger.heartbeat")]:
         content = path.read_bytes() if path.exists() else b""
         path.unlink(missing_ok=True)
         if damage == "pipe":
@@ -180,14 +180,14 @@ def test_damaged_files_are_skipped_and_replaced(tmp_path, damage):
     assert nodes[1].verdict.id != before
 
 
-def test_any_bytes_read_as_no_card(tmp_path):
+def test_any_bytes_read_as_no_heartbeat(tmp_path):
     folder = Folder(tmp_path)
-    folder.write("card", 1)
+    folder.write("heartbeat", 1)
 
     @given(st.binary(), st.booleans())
     def check(data, packed):
-        (folder.root / "card").write_bytes(zlib.compress(data) if packed else data)
-        assert folder.read("card", Card) is None
+        (folder.root / "heartbeat").write_bytes(zlib.compress(data) if packed else data)
+        assert folder.read("heartbeat", Heartbeat) is None
 
     check()
 
@@ -231,7 +231,7 @@ def test_any_command_line_can_be_read(argv):
 
 def test_a_batch_script_is_not_a_step():
     env = {"SLURM_JOB_ID": "3", "SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_JOB_NUM_NODES": "2"}
-    assert read_step(env) == Step(job="3", job_nodes=2, job_tasks=8)
+    assert read_step(env) == SlurmStep(job="3", job_nodes=2, job_tasks=8)
     assert read_step(env | {"SLURM_STEP_ID": "4294967290", "SLURM_STEP_NUM_TASKS": "1"}).step == ""
     assert read_step(env | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "8"}).tasks == 8
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from unhang.cluster.join import combine
 from unhang.cluster.remote import as_lines, from_lines
 from unhang.model.bundle import Bundle
-from unhang.model.cluster import LinkTest, Member, Step
+from unhang.model.cluster import LinkTest, Member, SlurmStep
 from unhang.model.live import (
     Agent,
     Collective,
@@ -116,7 +116,7 @@ def test_bundles_survive_the_mixing_of_srun_output(random, noise):
 @pytest.mark.parametrize(("tasks", "expected"), [(1, [("rendezvous-unreachable", [1])]), (2, [])])
 def test_a_rendezvous_on_a_task_that_cannot_be_seen_may_be_starting(tasks, expected):
     bundle = part(1, 2)
-    bundle.members[0].step, bundle.members[0].joined = Step(job="1", step="0", tasks=tasks), False
+    bundle.members[0].step, bundle.members[0].joined = SlurmStep(job="1", step="0", tasks=tasks), False
     snapshot = bundle.watch.nodes[0].after
     process = snapshot.processes[0]
     process.agent = Agent(5, rank=1, world_size=2, rendezvous="n0:1")

@@ -55,12 +55,12 @@ def test_a_stop_reaches_a_process_whose_parent_has_gone(wine, lab):
         """
         import os, subprocess, sys, time
         import psutil
-        from unhang.supervise.job import Job
+        from unhang.supervise.process_tree import ProcessTree
         from unhang.supervise.output import Output
 
         orphan = "import os, time; open('orphan', 'w').write(str(os.getpid())); time.sleep(300)"
         parent = f"import subprocess, sys; subprocess.Popen([sys.executable, '-c', {orphan!r}])"
-        job = Job([sys.executable, "-c", parent], dict(os.environ), Output(None))
+        job = ProcessTree([sys.executable, "-c", parent], dict(os.environ), Output(None))
         job.ended.wait()
         while not (os.path.exists("orphan") and open("orphan").read()):
             time.sleep(0.1)

@@ -14,13 +14,13 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from unhang.cluster.folder import Folder
-from unhang.cluster.gather import SILENT_S, Gathered, Gatherer, Pulse
-from unhang.cluster.papers import (
+from unhang.cluster.gather import SILENT_S, Gatherer, RoundResult, SilenceTimer
+from unhang.cluster.messages import (
     DEEP,
     Answer,
-    Card,
-    Lead,
-    Verdict,
+    Heartbeat,
+    LeaderHeartbeat,
+    SharedVerdict,
     belong_together,
     is_part,
     is_whole,
@@ -41,32 +41,34 @@ class Exchange:
         self.folder, self.key_of = folder, key
         self.id = os.urandom(6).hex()
         # Set by the supervisor. Each is replaced whole and never changed, so no lock is needed.
-        self.card = Card(member=member)
+        self.heartbeat = Heartbeat(member=member)
         self.answer: Answer | None = None
-        self.ruling: Verdict | None = None
+        self.own_verdict: SharedVerdict | None = None
         self.pause_s = 0.0  # Between rounds.
         self.deep = False  # Whether the next round asks for a new, close look.
         self.quiet = False  # Nobody who is awaited works. The leader's word replaces a follower's.
         # Read by the supervisor.
         self.asked = ""
-        self.gathered: Gathered | None = None
-        self.verdict: Verdict | None = None
+        self.gathered: RoundResult | None = None
+        self.verdict: SharedVerdict | None = None
         self.leading = False
         self.leader_left = False
         self.heard_at: float | None = None  # When a leader was last known to be at work.
-        self._ruled: Verdict | None = None
+        self._published: SharedVerdict | None = None
         self._home: object = None
         self._beats = 0
         self._enter("")
 
     @property
     def may_lead(self) -> bool:
-        return not self.card.alone and not self.card.left and is_part(self.card.member)
+        return not self.heartbeat.alone and not self.heartbeat.left and is_part(self.heartbeat.member)
 
     @property
     def delivered(self) -> bool:
-        """Whether the others can now read our ruling."""
-        return self._said is not None and self._said.verdict == (self.ruling and self.ruling.id)
+        """Whether the others can now read our verdict."""
+        return self._lead_written is not None and self._lead_written.verdict == (
+            self.own_verdict and self.own_verdict.id
+        )
 
     @property
     def patience_s(self) -> float:
@@ -76,32 +78,37 @@ class Exchange:
     @property
     def interval_s(self) -> float:
         """How soon to step again."""
-        if self.card.alone or (self.card.state == "moving" and self.run):
+        if self.heartbeat.alone or (self.heartbeat.state == "moving" and self.run):
             return LEADER_BEAT_S if self.leading else BEAT_S
-        if not self.leading and not self.asked and self.card.state == "still":
+        if not self.leading and not self.asked and self.heartbeat.state == "still":
             return QUICK_S * 2 if self.may_lead and not self.run else LEADER_BEAT_S
-        step = self.card.member.step
+        step = self.heartbeat.member.step
         return min(LEADER_BEAT_S, QUICK_S * max(1, (step.tasks if step else 1) / 64))
 
     def step(self, now: float) -> None:
-        member = self.card.member
+        member = self.heartbeat.member
         home = (self.key_of(member), member.joined and not self._fixed_run())
         if home != self._home:
             self._home = home
             if home[0] != self.key:
                 self._resign()
                 self._enter(home[0])
-        if not self.run and self.card.state != "ended" and not self.card.alone and not is_part(member):
-            self._seek(now)
-        lead = self.folder.read(f"{self.key}/lead", Lead)
+        if (
+            not self.run
+            and self.heartbeat.state != "ended"
+            and not self.heartbeat.alone
+            and not is_part(member)
+        ):
+            self._find_group(now)
+        lead = self.folder.read(f"{self.key}/lead", LeaderHeartbeat)
         if lead and not lead.run.isalnum():
             lead = None
         was_leading, self.leading = self.leading, lead is not None and lead.leader == self.id
         if not self.leading and not (was_leading and lead is None) and not self._follow(lead, now):
-            self._write_card(now)
+            self._write_heartbeat(now)
             return
-        self._write_card(now)
-        if self.leading and self.card.alone:
+        self._write_heartbeat(now)
+        if self.leading and self.heartbeat.alone:
             self._resign()
         elif self.leading:
             self._lead(now)
@@ -111,18 +118,22 @@ class Exchange:
     def leave(self) -> None:
         """After the last step. The last one out clears up."""
         self._resign()
-        names = self.folder.names(self._path) if self.run and self._small() else []
-        cards = [self.folder.read(f"{self._path}/{name}", Card) for name in names if name.endswith(".card")]
-        step = self.card.member.step
-        members = [card.member for card in cards if card and card.left]
-        if not members or len(members) < max(len(cards), step.tasks if step else 0):
+        names = self.folder.names(self._path) if self.run and self._is_small() else []
+        heartbeats = [
+            self.folder.read(f"{self._path}/{name}", Heartbeat)
+            for name in names
+            if name.endswith(".heartbeat")
+        ]
+        step = self.heartbeat.member.step
+        members = [heartbeat.member for heartbeat in heartbeats if heartbeat and heartbeat.left]
+        if not members or len(members) < max(len(heartbeats), step.tasks if step else 0):
             return
         if self._fixed_run() or is_whole(members) or len(members) > 1:
-            lead = self.folder.read(f"{self.key}/lead", Lead)
+            lead = self.folder.read(f"{self.key}/lead", LeaderHeartbeat)
             self.folder.remove(self._path if lead and lead.run != self.run else self.key)
 
-    def _small(self) -> bool:
-        step = self.card.member.step
+    def _is_small(self) -> bool:
+        step = self.heartbeat.member.step
         return step is None or step.tasks <= MOST_TO_TIDY
 
     @property
@@ -131,34 +142,34 @@ class Exchange:
 
     def _fixed_run(self) -> str:
         """Slurm's step is never launched twice."""
-        step = self.card.member.step
+        step = self.heartbeat.member.step
         return "step" if step and step.tasks > 1 else ""
 
     def _enter(self, key: str, run: str = "") -> None:
         self.key, self.run = key, run or self._fixed_run()
         self.leading, self.asked, self.verdict = False, "", None
-        self._pulse = Pulse()
+        self._leader_silence = SilenceTimer()
         self._gatherer = Gatherer(self.folder, self._path, keep_alive=self._beat)
-        self._written: Card | None = None
+        self._written: Heartbeat | None = None
         self._answer_written: Answer | None = None
-        self._card_at = self._lead_at = self._opened_at = self._closed_at = -math.inf
-        self._said: Lead | None = None
-        self._short: list[Member] = []
+        self._heartbeat_at = self._lead_at = self._opened_at = self._closed_at = -math.inf
+        self._lead_written: LeaderHeartbeat | None = None
+        self._incomplete: list[Member] = []
         self._round_open = False
-        self._kin_pulses: dict[str, Pulse] = {}
+        self._other_groups: dict[str, SilenceTimer] = {}
         self._first_gathered_at: float | None = None
         self._sought_at = -math.inf
-        step, launch = self.card.member.step, self.card.member.launch
+        step, launch = self.heartbeat.member.step, self.heartbeat.member.launch
         index = step.task if step and step.tasks > 1 else launch.node_rank if launch else None
         # The first node normally leads, as its output is the one that people read.
         self._turn_s = random.random() if index is None else 2 * math.log2(1 + index)
 
-    def _follow(self, lead: Lead | None, now: float) -> bool:
+    def _follow(self, lead: LeaderHeartbeat | None, now: float) -> bool:
         """Do as the leader says. True if there is none, and it is our turn."""
-        before = self._pulse.beat
+        before = self._leader_silence.beat
         beat = (lead.leader, lead.beat) if lead else None
-        known = self._pulse.looked is not None
-        silent_s = self._pulse.feel(beat, now)
+        known = self._leader_silence.looked is not None
+        silent_s = self._leader_silence.update(beat, now)
         if lead is None:
             return self._claim(silent_s >= self._turn_s)
         fresh = known and beat != before
@@ -166,17 +177,17 @@ class Exchange:
             self._enter(lead.moved_to)
             return False
         if lead.run != self.run:
-            if self.run and self.card.state == "ended" and self.card.member.joined:
+            if self.run and self.heartbeat.state == "ended" and self.heartbeat.member.joined:
                 return False  # The next launch has begun.
             if lead.over or lead.resigned:
                 return self._claim(silent_s >= self._turn_s)
             if not fresh:
                 return self._claim(silent_s >= STALE_S + self._turn_s)
-            pulse = self._pulse
+            silence = self._leader_silence
             self._enter(self.key, lead.run)
-            self._pulse = pulse
+            self._leader_silence = silence
         if lead.verdict not in ("", self.verdict and self.verdict.id):
-            self.verdict = self.folder.read(f"{self._path}/verdict", Verdict) or self.verdict
+            self.verdict = self.folder.read(f"{self._path}/verdict", SharedVerdict) or self.verdict
         self.leader_left = lead.resigned
         if lead.resigned:
             return self._claim(silent_s >= self._turn_s / 4)
@@ -191,28 +202,28 @@ class Exchange:
         if due and not self.run:
             self._enter(self.key, os.urandom(6).hex())
         if due:
-            self._said, self._round_open = None, False
+            self._lead_written, self._round_open = None, False
         return due
 
-    def _write_card(self, now: float) -> None:
-        card, answer = self.card, self.answer
-        if not self.run or (card is self._written and now - self._card_at < BEAT_S * 0.9):
+    def _write_heartbeat(self, now: float) -> None:
+        heartbeat, answer = self.heartbeat, self.answer
+        if not self.run or (heartbeat is self._written and now - self._heartbeat_at < BEAT_S * 0.9):
             return
         if answer and answer is not self._answer_written:
             self.folder.write(f"{self._path}/{self.id}.evidence", answer)
             self._answer_written = answer
         self._beats += 1
-        self.folder.write(f"{self._path}/{self.id}.card", replace(card, beat=self._beats))
-        self._written, self._card_at = card, now
+        self.folder.write(f"{self._path}/{self.id}.heartbeat", replace(heartbeat, beat=self._beats))
+        self._written, self._heartbeat_at = heartbeat, now
 
     def _lead(self, now: float) -> None:
         if self.heard_at is None:
             self.folder.prune(self.key)
         self.heard_at = now
         self._publish()
-        moving = self.card.state == "moving" or self._gatherer.someone_moves(now)
+        moving = self.heartbeat.state == "moving" or self._gatherer.someone_moves(now)
         if moving:
-            self.asked, self._round_open, self._short = "", False, []
+            self.asked, self._round_open, self._incomplete = "", False, []
         elif self._round_open:
             gathered = self._gatherer.collect(self.asked, now - self._opened_at, now)
             if gathered:
@@ -226,15 +237,15 @@ class Exchange:
         self._write_lead(now)
 
     def _publish(self) -> None:
-        ruling = self.ruling
-        if ruling and ruling is not self._ruled:
-            self.folder.write(f"{self._path}/verdict", ruling)
-            self.verdict = self._ruled = ruling
+        own_verdict = self.own_verdict
+        if own_verdict and own_verdict is not self._published:
+            self.folder.write(f"{self._path}/verdict", own_verdict)
+            self.verdict = self._published = own_verdict
 
     def _merge(self, members: list[Member], now: float) -> bool:
         """Join the one other group that can only be the rest of this job. True if no verdict is due."""
-        self._short = [] if self._fixed_run() or is_whole(members) else members[:MOST_TO_TIDY]
-        sure, maybe = self._kin(members, now) if self._short else ([], False)
+        self._incomplete = [] if self._fixed_run() or is_whole(members) else members[:MOST_TO_TIDY]
+        sure, maybe = self._related_groups(members, now) if self._incomplete else ([], False)
         if len(sure) == 1 and sure[0] < self.key:  # Only one of the two may move, or they would swap.
             self._resign(moved_to=sure[0])
             self._enter(sure[0])
@@ -242,51 +253,51 @@ class Exchange:
         if self._first_gathered_at is None:
             self._first_gathered_at = now
         # The others need a moment to show themselves, and longer to come over.
-        patience_s = 2 * SILENT_S if maybe else STALE_S if self._short else 0
+        patience_s = 2 * SILENT_S if maybe else STALE_S if self._incomplete else 0
         return now - self._first_gathered_at < patience_s
 
-    def _seek(self, now: float) -> None:
+    def _find_group(self, now: float) -> None:
         """A node that has yet to name its rendezvous may be the one that some group waits for."""
         if now - self._sought_at >= LEADER_BEAT_S:
             self._sought_at = now
-            if len(sure := self._kin([self.card.member], now)[0]) == 1:
+            if len(sure := self._related_groups([self.heartbeat.member], now)[0]) == 1:
                 self._enter(sure[0])
 
-    def _kin(self, members: list[Member], now: float) -> tuple[list[str], bool]:
+    def _related_groups(self, members: list[Member], now: float) -> tuple[list[str], bool]:
         """The keys of living groups that lack these members, and whether any group may turn out to."""
         sure, maybe = [], False
         for key in self.folder.names():
-            lead = self.folder.read(f"{key}/lead", Lead) if same_family(self.key, key) else None
+            lead = self.folder.read(f"{key}/lead", LeaderHeartbeat) if same_family(self.key, key) else None
             maybe |= lead is not None and lead.moved_to == self.key  # They are on their way.
             if not lead or lead.resigned or not lead.member:
                 continue
-            pulse = self._kin_pulses.setdefault(key, Pulse())
-            known = pulse.looked is not None
-            silent_s = pulse.feel((lead.leader, lead.beat), now)
-            if silent_s < STALE_S and belong_together(members, lead.short or [lead.member]):
+            silence = self._other_groups.setdefault(key, SilenceTimer())
+            known = silence.looked is not None
+            silent_s = silence.update((lead.leader, lead.beat), now)
+            if silent_s < STALE_S and belong_together(members, lead.incomplete or [lead.member]):
                 maybe = True
-                sure += [key] if lead.short and known and not silent_s else []
+                sure += [key] if lead.incomplete and known and not silent_s else []
         return sure, maybe
 
-    def _current_lead(self) -> Lead:
-        return Lead(
+    def _current_lead(self) -> LeaderHeartbeat:
+        return LeaderHeartbeat(
             run=self.run,
             leader=self.id,
             round=self.asked,
             quiet=self.quiet,
             verdict=self.verdict.id if self.verdict else "",
-            over=self.card.state == "ended" and self.card.member.joined,
-            short=self._short,
-            member=None if self._fixed_run() else self.card.member,
+            over=self.heartbeat.state == "ended" and self.heartbeat.member.joined,
+            incomplete=self._incomplete,
+            member=None if self._fixed_run() else self.heartbeat.member,
         )
 
     def _write_lead(self, now: float) -> None:
         lead = self._current_lead()
-        if lead != self._said or now - self._lead_at >= LEADER_BEAT_S * 0.9:
+        if lead != self._lead_written or now - self._lead_at >= LEADER_BEAT_S * 0.9:
             self._beat(lead)
-            self._said, self._lead_at = lead, now
+            self._lead_written, self._lead_at = lead, now
 
-    def _beat(self, lead: Lead | None = None) -> None:
+    def _beat(self, lead: LeaderHeartbeat | None = None) -> None:
         self._beats += 1
         self.folder.write(f"{self.key}/lead", replace(lead or self._current_lead(), beat=self._beats))
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from unhang.cluster.folder import Folder
 from unhang.cluster.join import combine
-from unhang.cluster.papers import LAST, Answer, Card
+from unhang.cluster.messages import LAST, Answer, Heartbeat
 from unhang.model.bundle import Bundle
 from unhang.model.cluster import Member
 from unhang.model.ranks import unpack
@@ -21,14 +21,14 @@ OBJECTS_PER_COLLECTION = 200_000
 
 
 @dataclass
-class Pulse:
+class SilenceTimer:
     """For how long a heartbeat has stood still, counting only the time in which we could look."""
 
     beat: object = None
     looked: float | None = None
     silent_s: float = 0.0
 
-    def feel(self, beat: object, now: float) -> float:
+    def update(self, beat: object, now: float) -> float:
         if beat != self.beat or self.looked is None:
             self.silent_s = 0.0
         else:
@@ -39,7 +39,7 @@ class Pulse:
 
 
 @dataclass
-class Gathered:
+class RoundResult:
     round: str
     bundle: Bundle
     moves: dict[str, int]
@@ -51,8 +51,8 @@ class Gathered:
 class Gatherer:
     folder: Folder
     path: str
-    cards: dict[str, Card] = field(default_factory=dict)
-    pulses: dict[str, Pulse] = field(default_factory=dict)
+    heartbeats: dict[str, Heartbeat] = field(default_factory=dict)
+    silences: dict[str, SilenceTimer] = field(default_factory=dict)
     answers: dict[str, Answer] = field(default_factory=dict)
     mover: str | None = None
     keep_alive: Callable[[], None] = lambda: None  # Reading thousands of files can outlast a heartbeat.
@@ -63,10 +63,12 @@ class Gatherer:
             self.mover = None
         return self.mover is not None
 
-    def collect(self, round: str, open_s: float, now: float) -> Gathered | None:
+    def collect(self, round: str, open_s: float, now: float) -> RoundResult | None:
         """None while answers are outstanding, or once someone moves."""
         names = [
-            name.removesuffix(".card") for name in self.folder.names(self.path) if name.endswith(".card")
+            name.removesuffix(".heartbeat")
+            for name in self.folder.names(self.path)
+            if name.endswith(".heartbeat")
         ]
         if len(names) > READS_PER_BEAT:
             gc.set_threshold(OBJECTS_PER_COLLECTION)
@@ -79,62 +81,71 @@ class Gatherer:
             if self._moves(name, now):
                 self.mover = name
                 return None
-            card = self.cards.get(name)
-            if card is None or card.alone:
+            heartbeat = self.heartbeats.get(name)
+            if heartbeat is None or heartbeat.alone:
                 continue
-            if card.answered == round or card.state == "ended":
+            if heartbeat.answered == round or heartbeat.state == "ended":
                 answer = self.folder.read(f"{self.path}/{name}.evidence", Answer)
-                if answer and answer.round == card.answered and answer.bundle.watch:
+                if answer and answer.round == heartbeat.answered and answer.bundle.watch:
                     self.answers[name] = answer
                     continue
-            outstanding |= self.pulses[name].silent_s < SILENT_S
+            outstanding |= self.silences[name].silent_s < SILENT_S
         if outstanding and open_s < ROUND_TIMEOUT_S:
             return None
         return self._join(
-            round, _without_earlier_launch({n: self.cards[n] for n in names if n in self.cards})
+            round, _without_earlier_launch({n: self.heartbeats[n] for n in names if n in self.heartbeats})
         )
 
     def _has_answered(self, name: str, round: str) -> bool:
-        card, answer = self.cards.get(name), self.answers.get(name)
-        return bool(card and answer and answer.round in (round, LAST) and answer.round == card.answered)
+        heartbeat, answer = self.heartbeats.get(name), self.answers.get(name)
+        return bool(
+            heartbeat and answer and answer.round in (round, LAST) and answer.round == heartbeat.answered
+        )
 
     def _moves(self, name: str, now: float) -> bool:
-        card = self.folder.read(f"{self.path}/{name}.card", Card) or self.cards.get(name)
-        if card is None:
+        heartbeat = self.folder.read(f"{self.path}/{name}.heartbeat", Heartbeat) or self.heartbeats.get(name)
+        if heartbeat is None:
             return False
-        self.cards[name] = card
-        silent_s = self.pulses.setdefault(name, Pulse()).feel(card.beat, now)
-        return card.state == "moving" and not card.alone and silent_s < SILENT_S
+        self.heartbeats[name] = heartbeat
+        silent_s = self.silences.setdefault(name, SilenceTimer()).update(heartbeat.beat, now)
+        return heartbeat.state == "moving" and not heartbeat.alone and silent_s < SILENT_S
 
-    def _join(self, round: str, cards: dict[str, Card]) -> Gathered | None:
-        cards = {name: card for name, card in cards.items() if not card.alone}
-        answered = [name for name in cards if self._has_answered(name, round)]
+    def _join(self, round: str, heartbeats: dict[str, Heartbeat]) -> RoundResult | None:
+        heartbeats = {name: heartbeat for name, heartbeat in heartbeats.items() if not heartbeat.alone}
+        answered = [name for name in heartbeats if self._has_answered(name, round)]
         if not answered:
             return None
         bundle = combine([self.answers[name].bundle for name in answered])
         heard = set(answered)
         members = [
-            card.member
-            if name in heard or self.pulses[name].silent_s < SILENT_S
-            else replace(card.member, silent_s=self.pulses[name].silent_s)
-            for name, card in cards.items()
+            heartbeat.member
+            if name in heard or self.silences[name].silent_s < SILENT_S
+            else replace(heartbeat.member, silent_s=self.silences[name].silent_s)
+            for name, heartbeat in heartbeats.items()
         ]
-        ended = [name for name in answered if cards[name].state == "ended"]
-        return Gathered(
+        ended = [name for name in answered if heartbeats[name].state == "ended"]
+        return RoundResult(
             round=round,
             bundle=replace(bundle, members=sorted(members, key=lambda member: (member.host, member.root))),
-            moves={name: cards[name].moves for name in answered},
+            moves={name: heartbeats[name].moves for name in answered},
             ended=ended,
             all_ended=len(ended) + sum(member.silent_s is not None for member in members) == len(members),
         )
 
 
-def _without_earlier_launch(cards: dict[str, Card]) -> dict[str, Card]:
+def _without_earlier_launch(heartbeats: dict[str, Heartbeat]) -> dict[str, Heartbeat]:
     """Nodes that are started again at once can meet what is left of the launch before."""
-    taken = {place for card in cards.values() if card.state != "ended" for place in _places(card.member)}
-    if any(card.state == "ended" and _places(card.member) & taken for card in cards.values()):
-        return {name: card for name, card in cards.items() if card.state != "ended"}
-    return cards
+    taken = {
+        place
+        for heartbeat in heartbeats.values()
+        if heartbeat.state != "ended"
+        for place in _places(heartbeat.member)
+    }
+    if any(
+        heartbeat.state == "ended" and _places(heartbeat.member) & taken for heartbeat in heartbeats.values()
+    ):
+        return {name: heartbeat for name, heartbeat in heartbeats.items() if heartbeat.state != "ended"}
+    return heartbeats
 
 
 def _places(member: Member) -> set[object]:

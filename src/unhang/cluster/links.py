@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from unhang.cluster.folder import Folder, GuardedFolder, shared_dir
 from unhang.cluster.member import describe
-from unhang.cluster.papers import home_key
+from unhang.cluster.messages import home_key
 from unhang.cluster.slurm import number
 from unhang.collect.bounded import within
 from unhang.model.cluster import LinkTest, Member

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from unhang.cluster.slurm import number, read_step
 from unhang.collect.redact import redact_text
-from unhang.model.cluster import Launch, Member
+from unhang.model.cluster import LaunchOptions, Member
 from unhang.model.launchers import read_options, split_address
 from unhang.model.live import Agent, Node
 from unhang.model.ranks import pack
@@ -37,11 +37,11 @@ def describe(host: str, root: int, argv: Sequence[str], env: Mapping[str, str]) 
     return member
 
 
-def read_launch(argv: Sequence[str], env: Mapping[str, str]) -> Launch:
+def read_launch(argv: Sequence[str], env: Mapping[str, str]) -> LaunchOptions:
     found = {"address": env.get("MASTER_ADDR", ""), "port": env.get("MASTER_PORT", "")}
     found |= read_options(argv, env)
     scripts = [word for word in argv if word.endswith((".py", ".sh"))]
-    return Launch(
+    return LaunchOptions(
         program=redact_text(re.split(r"[/\\]", scripts[0])[-1]) if scripts else "",
         address=redact_text(found["address"]),
         port=number(found["port"]),
@@ -52,10 +52,10 @@ def read_launch(argv: Sequence[str], env: Mapping[str, str]) -> Launch:
     )
 
 
-def learn(member: Member, alive: list[Agent], departed: list[Agent], node: Node) -> Member:
+def with_ranks(member: Member, alive: list[Agent], departed: list[Agent], node: Node) -> Member:
     """With the ranks that it has now, which must be known after it has gone."""
     ranked = [agent for agent in alive + departed if agent.rank is not None and agent.world_size]
-    launch = member.launch or Launch()
+    launch = member.launch or LaunchOptions()
     for process in node.after.processes if node.after and launch.nodes is None else []:
         # A launcher behind a shell script shows its options only once it runs.
         if not process.outside and (seen := read_launch(process.argv, process.env)).nodes:

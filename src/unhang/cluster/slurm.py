@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from unhang.collect.bounded import run_helper
-from unhang.model.cluster import Step
+from unhang.model.cluster import SlurmStep
 from unhang.model.errors import InputError
 
 # Slurm numbers its batch, extern and interactive steps from here up.
@@ -12,11 +12,11 @@ FIRST_SPECIAL_STEP = 0xFFFFFFF0
 ASK_TIMEOUT_S = 20
 
 
-def read_step(env: Mapping[str, str]) -> Step | None:
+def read_step(env: Mapping[str, str]) -> SlurmStep | None:
     job = env.get("SLURM_JOB_ID", "")
     if not job.isdecimal():
         return None
-    step = Step(
+    step = SlurmStep(
         job=job,
         restarts=number(env.get("SLURM_RESTART_COUNT")) or 0,
         job_nodes=number(env.get("SLURM_JOB_NUM_NODES")) or number(env.get("SLURM_NNODES")) or 1,

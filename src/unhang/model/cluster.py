@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Step(Struct, kw_only=True, omit_defaults=True):
+class SlurmStep(Struct, kw_only=True, omit_defaults=True):
     """What Slurm's variables say about the task that a supervisor runs in."""
 
     job: str
@@ -16,7 +16,7 @@ class Step(Struct, kw_only=True, omit_defaults=True):
     node_list: str = ""
 
 
-class Launch(Struct, kw_only=True, omit_defaults=True):
+class LaunchOptions(Struct, kw_only=True, omit_defaults=True):
     """What a command line and its variables say about the job that it will be part of."""
 
     program: str = ""  # The script's file name.
@@ -33,8 +33,8 @@ class Member(Struct, kw_only=True, omit_defaults=True):
 
     host: str
     root: int = 0  # With the host, it names the Node that this one watches.
-    step: Step | None = None
-    launch: Launch | None = None
+    step: SlurmStep | None = None
+    launch: LaunchOptions | None = None
     interfaces: dict[str, list[str]] = {}  # Addresses with prefix lengths, by name.
     versions: dict[str, str] = {}  # Of the driver and NCCL.
     ranks: str = ""  # Those that it has ever had, as ranks.pack writes them.

@@ -14,8 +14,8 @@ from unhang.collect.redact import redact_argv
 from unhang.model.bundle import Bundle
 from unhang.model.live import Watch
 from unhang.model.report import Finding, Report, Unavailable
-from unhang.supervise.job import Job
 from unhang.supervise.output import Output
+from unhang.supervise.process_tree import ProcessTree
 from unhang.supervise.settings import Audience, Settings
 from unhang.supervise.signals import Signals
 
@@ -30,7 +30,7 @@ OVERSLEPT_S = 5  # A longer gap between ticks means that we were suspended too.
 
 
 @dataclass
-class Result:
+class AttemptResult:
     status: int  # What unhang should exit with.
     report: Report
     bundle: Bundle
@@ -55,8 +55,8 @@ class Attempt:
         with suppress(OSError):
             self.agents = Agents(folder) if folder else None
         self.output = Output(folder)
-        self.job = Job(argv, self.agents.environment(env) if self.agents else env, self.output)
-        signals.job = self.job.process
+        self.processes = ProcessTree(argv, self.agents.environment(env) if self.agents else env, self.output)
+        signals.job = self.processes.process
         signals.has_job.set()
         self.wants_stop: Callable[[Report], bool] = lambda _: settings.stop
         self.veto: Callable[[Agents], str | None] = lambda _: None  # A reason to end the attempt at once.
@@ -70,12 +70,15 @@ class Attempt:
         self.whole: Bundle | None = None  # Every node's evidence, while this one leads.
         self._launch = (argv, env)
 
-    def watch(self) -> Result:
+    def watch(self) -> AttemptResult:
         from unhang.diagnose.clocks import Clocks
         from unhang.diagnose.store import new_bundle_path
         from unhang.diagnose.watcher import Watcher
 
-        self.watcher, self.clocks = Watcher(self.job.pids, self.job.process.pid, self.agents), Clocks()
+        self.watcher, self.clocks = (
+            Watcher(self.processes.pids, self.processes.process.pid, self.agents),
+            Clocks(),
+        )
         self.watcher.output_bytes = self.output.total_bytes
         self.path = new_bundle_path("run")
         self.bundle.watch = self.evidence = Watch(
@@ -95,9 +98,9 @@ class Attempt:
             if self.team:
                 self.team.leave()
 
-    def _watch(self) -> Result:
+    def _watch(self) -> AttemptResult:
         ticked_at = time.monotonic()
-        while not self.job.ended.wait(0 if self.team and self.team.has_waited() else TICK_S):
+        while not self.processes.ended.wait(0 if self.team and self.team.has_waited() else TICK_S):
             if self._inspect.ident is None:
                 self._inspect.start()
             try:
@@ -113,8 +116,8 @@ class Attempt:
             ticked_at = time.monotonic()
         return self.team.finish() if self.team else self.finish()
 
-    def _tick(self) -> Result | None:
-        self.job.reap()
+    def _tick(self) -> AttemptResult | None:
+        self.processes.reap()
         if self.watcher.poll():
             self._moved()
         if self.agents and (reason := self.veto(self.agents)):
@@ -132,7 +135,7 @@ class Attempt:
             if not self.sample(deep=True):  # History and gradients are too costly to ask of a healthy job.
                 return None
             report = self._judge()
-        return None if self.job.ended.is_set() else self.act(report)
+        return None if self.processes.ended.is_set() else self.act(report)
 
     def sample(self, deep: bool = False) -> bool:
         """Whether there are now two snapshots, with no counter moved between them."""
@@ -157,7 +160,7 @@ class Attempt:
     def list_unavailable(self) -> None:
         self.bundle.unavailable = [*self.watcher.sampler.unavailable.values(), *self.faults.values()]
 
-    def act(self, report: Report) -> Result | None:
+    def act(self, report: Report) -> AttemptResult | None:
         if report.status in ("ok", "busy"):
             if not self.quiet:
                 self.withdraw()
@@ -191,15 +194,15 @@ class Attempt:
             return "with broken peer-to-peer, that has frozen whole machines; --force stops it anyway"
         return report.hold
 
-    def stop(self, reason: str) -> Result:
+    def stop(self, reason: str) -> AttemptResult:
         """The verdict is frozen first, so that the errors of a dying job cannot change it."""
         self.audience.tell(f"stopping the job. {reason}")
         self.end_processes()
-        return Result(STOPPED, self.save_frozen(), self.bundle, aloud=True)
+        return AttemptResult(STOPPED, self.save_frozen(), self.bundle, aloud=True)
 
     def end_processes(self) -> None:
         self.bundle.job.stopped_by_unhang = True
-        if survivors := self.job.stop(self.settings.grace_s):
+        if survivors := self.processes.stop(self.settings.grace_s):
             self.audience.tell(
                 f"processes {survivors} would not die, even by SIGKILL; a driver or a mount holds them"
             )
@@ -238,19 +241,23 @@ class Attempt:
         except Exception as error:
             self.faults["output"] = Unavailable("the job's output", repr(error))
 
-    def finish(self) -> Result:
+    def finish(self) -> AttemptResult:
         from unhang.rules.verdict import judge
 
         self.output.drain()
-        status = self.job.status or 0
+        status = self.processes.status or 0
         self.bundle.job.exit_code = status
         if self.alarm and self.alarm.status == "hung" and self.signals.ending and not self.watcher.poll():
             # It was ended by hand while it hung.
-            return Result(status, self.save_frozen(), self.bundle, aloud=False)
+            return AttemptResult(status, self.save_frozen(), self.bundle, aloud=False)
         if self.watcher.poll() or not status:
             self.withdraw(deliver=False)
         node = self.watcher.evidence()
-        node.ended, node.exit_code, node.signalled = True, self.job.process.returncode, self.signals.ending
+        node.ended, node.exit_code, node.signalled = (
+            True,
+            self.processes.process.returncode,
+            self.signals.ending,
+        )
         self.clocks.stamp(self.evidence)
         self.bundle.texts = []
         healthy = judge(self.bundle).status == "ok"
@@ -260,7 +267,7 @@ class Attempt:
         concerns_us = any(agent.torch for agent in node.departed) or any(
             f.confident and f.cause != "rank-crashed" for f in report.findings
         )
-        return Result(
+        return AttemptResult(
             status, report, self.bundle, aloud=bool(report.findings) and not healthy and concerns_us
         )
 

@@ -26,7 +26,7 @@ NEED_TRAINING = ("p2p-broken", "nccl-known-bug", "shm-too-small")
 
 
 @dataclass
-class Trial:
+class AppliedRepair:
     """A repair that has been applied."""
 
     plan: Plan
@@ -42,8 +42,8 @@ class Fixer:
         self.repairs: list[Repair] = []
         self.halted: str | None = None  # Why the guard ended the attempt.
         self._journal = Journal(launch.argv)
-        self._trials: list[Trial] = []
-        self._excuses: list[Repair] = []  # Skips that stand only as long as their verdict does.
+        self._applied: list[AppliedRepair] = []
+        self._provisional_skips: list[Repair] = []  # Skips that stand only as long as their verdict does.
         self._restarts_left = settings.restarts
         self._notes: Path | None = None
         self._plans: dict[object, Plan | Refusal] = {}  # Of this attempt: a verdict is repeated every second.
@@ -65,7 +65,7 @@ class Fixer:
             except Refusal as refusal:
                 self._skip(finding, name_of(finding.cause), str(refusal), aloud=True)
             else:
-                self._apply(Trial(plan, finding, None))
+                self._apply(AppliedRepair(plan, finding, None))
 
     def environment(self, folder: Path | None) -> dict[str, str]:
         """Begin an attempt."""
@@ -81,26 +81,26 @@ class Fixer:
         """Whether an outcome has become known. Sets `halted` where the attempt must end at once."""
         if self._check_guard():
             return False
-        waiting = [trial for trial in self._trials if trial.repair is None]
+        waiting = [applied for applied in self._applied if applied.repair is None]
         seen = [*agents.alive.values(), *agents.departed]
         if not waiting or not self._trains(seen):
             return False
-        for trial in waiting:
-            if not trial.had_trained or progress.is_further(progress.reach(seen), trial.reach or (0, 0)):
-                self._succeed(trial, "the job trains")
-        return any(trial.repair for trial in waiting)
+        for applied in waiting:
+            if not applied.had_trained or progress.is_further(progress.reach(seen), applied.reach or (0, 0)):
+                self._succeed(applied, "the job trains")
+        return any(applied.repair for applied in waiting)
 
-    def next_trial(self, report: Report, bundle: Bundle, ended: bool = False) -> Trial | None:
+    def next_repair(self, report: Report, bundle: Bundle, ended: bool = False) -> AppliedRepair | None:
         """Weigh a verdict: settle the repairs so far, and find the next one if a relaunch is safe."""
         situation = situation_of(self.launch, report, bundle)
         finding = culprit(report)
-        self._drop_excuses(report)
+        self._drop_provisional_skips(report)
         if self._check_guard():
             self._settle(report, None, situation)
             return None
         if finding or ended:
             self._settle(report, finding, situation)
-        if finding is None or any(_is_same(trial, finding) for trial in self._trials):
+        if finding is None or any(_is_same(applied, finding) for applied in self._applied):
             return None
         key = (finding.cause, finding.confidence, finding.details.get("path"))
         if key not in self._plans:
@@ -117,38 +117,38 @@ class Fixer:
         if obstacle := self._obstacle(report, situation, risk, ended):
             self._skip(finding, plan.action, obstacle)
             return None
-        return Trial(plan, finding, progress.reach(situation.agents), had_trained=risk is not None)
+        return AppliedRepair(plan, finding, progress.reach(situation.agents), had_trained=risk is not None)
 
-    def relaunch_with(self, trial: Trial) -> bool:
+    def relaunch_with(self, applied: AppliedRepair) -> bool:
         """Apply it, now that the job's processes have gone. Tells whether to relaunch."""
-        if not trial.had_trained and self._read("stepped"):  # It woke while it was being stopped.
-            self._skip(trial.finding, trial.plan.action, "the job had begun to train", aloud=True)
+        if not applied.had_trained and self._read("stepped"):  # It woke while it was being stopped.
+            self._skip(applied.finding, applied.plan.action, "the job had begun to train", aloud=True)
             return False
-        self._restarts_left -= trial.had_trained
-        return self._apply(trial)
+        self._restarts_left -= applied.had_trained
+        return self._apply(applied)
 
     def abandon(self, why: str) -> None:
         """Account for repairs whose outcome will never be known."""
-        for trial in self._trials:
-            if trial.repair is None:
-                trial.repair = Repair(trial.plan.cause, printable(trial.plan.action), "failed", why)
-                self.repairs.append(trial.repair)
+        for applied in self._applied:
+            if applied.repair is None:
+                applied.repair = Repair(applied.plan.cause, printable(applied.plan.action), "failed", why)
+                self.repairs.append(applied.repair)
 
     def decorate(self, report: Report) -> None:
-        self._drop_excuses(report)
+        self._drop_provisional_skips(report)
         report.repairs = list(self.repairs)
-        worked = [t.plan.permanent for t in self._trials if t.repair and t.repair.outcome == "worked"]
+        worked = [t.plan.permanent for t in self._applied if t.repair and t.repair.outcome == "worked"]
         report.notes += [printable(note) for note in dict.fromkeys(worked) if note not in report.notes]
         if self._journal.problem:
             report.unavailable = [*report.unavailable, Unavailable("journal", self._journal.problem)]
-        if self.halted and (trial := self._guarded()):
-            evidence = [Evidence("agent", f"Under --fix, {self.halted}."), *trial.finding.evidence]
-            fixes = [fix for fix in trial.finding.fixes if not fix.env]  # Not the setting just taken back.
+        if self.halted and (applied := self._guarded()):
+            evidence = [Evidence("agent", f"Under --fix, {self.halted}."), *applied.finding.evidence]
+            fixes = [fix for fix in applied.finding.fixes if not fix.env]  # Not the setting just taken back.
             report.status, report.findings = (
                 "failed",
-                [replace(trial.finding, evidence=evidence, fixes=fixes)],
+                [replace(applied.finding, evidence=evidence, fixes=fixes)],
             )
-            report.summary, report.processes = trial.finding.summary, []
+            report.summary, report.processes = applied.finding.summary, []
 
     def _risk(self, situation: Situation) -> str | None:
         """What a relaunch could cost."""
@@ -158,7 +158,7 @@ class Fixer:
     def _obstacle(self, report: Report, situation: Situation, risk: str | None, ended: bool) -> str | None:
         if self.settings.shared_dir or ranks_elsewhere(situation):
             return "some ranks run outside this command and would not start again with it"
-        if len(self._trials) >= MOST_REPAIRS:
+        if len(self._applied) >= MOST_REPAIRS:
             return f"{MOST_REPAIRS} repairs have been tried already"
         if risk and self._restarts_left <= 0:
             if self.settings.restarts:
@@ -170,60 +170,60 @@ class Fixer:
             return "stopping a job with broken peer-to-peer has frozen whole machines; add --force"
         return report.hold and f"the job is not to be stopped: {report.hold}"
 
-    def _apply(self, trial: Trial) -> bool:
-        plan = trial.plan
+    def _apply(self, applied: AppliedRepair) -> bool:
+        plan = applied.plan
         self.audience.tell(f"repairing {plan.cause}: {plan.action}")
-        self._journal.record(plan.cause, plan.action, "begun", details=_kept(trial.finding))
-        self._trials.append(trial)
+        self._journal.record(plan.cause, plan.action, "begun", details=_kept(applied.finding))
+        self._applied.append(applied)
         try:
             plan.apply(self.launch)
         except Refusal as refusal:
-            self._conclude(trial, "skipped", str(refusal))
+            self._conclude(applied, "skipped", str(refusal))
         except (OSError, ValueError) as error:
-            self._conclude(trial, "failed", str(error))
-        return trial.repair is None
+            self._conclude(applied, "failed", str(error))
+        return applied.repair is None
 
     def _settle(self, report: Report, finding: Finding | None, situation: Situation) -> None:
         finished = report.status == "ok" and report.job.exit_code == 0
         trains = self._trains(situation.agents)
-        for trial in self._trials:
-            if trial.repair and trial.repair.outcome != "worked":
+        for applied in self._applied:
+            if applied.repair and applied.repair.outcome != "worked":
                 continue
-            further = progress.is_further(progress.reach(situation.agents), trial.reach or (0, 0))
-            if finding and _is_same(trial, finding):
-                self._conclude(trial, "failed", "the same fault came back")
-            elif trial.repair:
+            further = progress.is_further(progress.reach(situation.agents), applied.reach or (0, 0))
+            if finding and _is_same(applied, finding):
+                self._conclude(applied, "failed", "the same fault came back")
+            elif applied.repair:
                 continue
-            elif finished or (trains and (further or not trial.had_trained)):
-                self._succeed(trial, "the job finished" if finished else "the job trains")
-            elif trial.plan.cause in NEED_TRAINING:
-                self._conclude(trial, "failed", "the job still did not get to train")
+            elif finished or (trains and (further or not applied.had_trained)):
+                self._succeed(applied, "the job finished" if finished else "the job trains")
+            elif applied.plan.cause in NEED_TRAINING:
+                self._conclude(applied, "failed", "the job still did not get to train")
             elif further or (finding and finding.cause in PLANNERS):
-                self._succeed(trial, "the job got past it")
+                self._succeed(applied, "the job got past it")
             else:
-                self._conclude(trial, "failed", "the job got no further")
+                self._conclude(applied, "failed", "the job got no further")
 
-    def _succeed(self, trial: Trial, reason: str) -> None:
-        if library := trial.plan.preload:
+    def _succeed(self, applied: AppliedRepair, reason: str) -> None:
+        if library := applied.plan.preload:
             maps = self._read("maps")
             others = [
                 pid for pid, paths in maps.items() if os.path.realpath(library) not in paths.splitlines()
             ]
             if others or not maps:
                 who = f"process {others[0]} does not map" if others else "no process was seen to map"
-                self._conclude(trial, "failed", f"{who} {library}")
+                self._conclude(applied, "failed", f"{who} {library}")
                 return
             reason += f", and all {len(maps)} of its torch processes map that library"
-        self._conclude(trial, "worked", reason)
-        self.audience.tell(trial.plan.permanent)
+        self._conclude(applied, "worked", reason)
+        self.audience.tell(applied.plan.permanent)
 
-    def _conclude(self, trial: Trial, outcome: Outcome, reason: str) -> None:
-        if trial.repair is None:
-            trial.repair = Repair(trial.plan.cause, printable(trial.plan.action), outcome)
-            self.repairs.append(trial.repair)
-        trial.repair.outcome, trial.repair.reason = outcome, printable(reason)
-        self._journal.record(trial.plan.cause, trial.plan.action, outcome, reason, _kept(trial.finding))
-        self.audience.tell(f"repair {outcome}: {trial.plan.action} ({reason})")
+    def _conclude(self, applied: AppliedRepair, outcome: Outcome, reason: str) -> None:
+        if applied.repair is None:
+            applied.repair = Repair(applied.plan.cause, printable(applied.plan.action), outcome)
+            self.repairs.append(applied.repair)
+        applied.repair.outcome, applied.repair.reason = outcome, printable(reason)
+        self._journal.record(applied.plan.cause, applied.plan.action, outcome, reason, _kept(applied.finding))
+        self.audience.tell(f"repair {outcome}: {applied.plan.action} ({reason})")
 
     def _skip(self, finding: Finding, action: str, reason: str, aloud: bool = False) -> None:
         repair = Repair(finding.cause, printable(action), "skipped", printable(reason))
@@ -233,25 +233,25 @@ class Fixer:
             if aloud:
                 self.audience.tell(f"repair skipped: {action} ({reason})")
             else:
-                self._excuses.append(repair)
+                self._provisional_skips.append(repair)
 
-    def _drop_excuses(self, report: Report) -> None:
-        for repair in list(self._excuses):
+    def _drop_provisional_skips(self, report: Report) -> None:
+        for repair in list(self._provisional_skips):
             if not any(finding.cause == repair.cause for finding in report.findings[:1]):
-                self._excuses.remove(repair)
+                self._provisional_skips.remove(repair)
                 self.repairs.remove(repair)
 
     def _check_guard(self) -> bool:
-        if not self.halted and (trial := self._guarded()) and (notes := self._read("halt")):
+        if not self.halted and (applied := self._guarded()) and (notes := self._read("halt")):
             self.halted = (
                 f"{next(iter(notes.values()))}. Its copies between GPUs bypass NCCL's setting and may be "
                 "silently wrong on this machine"
             )
-            self._conclude(trial, "skipped", f"taken back, as {self.halted}")
+            self._conclude(applied, "skipped", f"taken back, as {self.halted}")
         return self.halted is not None
 
-    def _guarded(self) -> Trial | None:
-        return next((trial for trial in self._trials if "one-gpu" in trial.plan.in_job), None)
+    def _guarded(self) -> AppliedRepair | None:
+        return next((applied for applied in self._applied if "one-gpu" in applied.plan.in_job), None)
 
     def _trains(self, agents: list[Agent]) -> bool:
         return bool(self._read("stepped")) or any(map(progress.has_trained, agents))
@@ -265,12 +265,12 @@ class Fixer:
         return found
 
 
-def _is_same(trial: Trial, finding: Finding) -> bool:
+def _is_same(applied: AppliedRepair, finding: Finding) -> bool:
     """Two locks, two limits or two settings are different faults of one cause."""
-    mine, other = trial.finding.details, finding.details
+    mine, other = applied.finding.details, finding.details
     names = ("path",) if finding.cause == "stale-build-lock" else ("limit", "variable")
     differs = any(name in mine and name in other and mine[name] != other[name] for name in names)
-    return trial.finding.cause == finding.cause and not differs
+    return applied.finding.cause == finding.cause and not differs
 
 
 def _kept(finding: Finding) -> dict[str, str]:

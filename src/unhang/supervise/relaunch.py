@@ -8,8 +8,8 @@ from unhang.collect.agents import Agents
 from unhang.diagnose.store import conclude
 from unhang.model.report import JobState, Report
 from unhang.repair.plan import Launch
-from unhang.supervise.attempt import STOPPED, Attempt, Result
-from unhang.supervise.fixing import Fixer, Trial
+from unhang.supervise.attempt import STOPPED, Attempt, AttemptResult
+from unhang.supervise.fixing import AppliedRepair, Fixer
 from unhang.supervise.session import watch
 from unhang.supervise.settings import Audience, Settings
 from unhang.supervise.signals import Signals
@@ -28,7 +28,7 @@ class Relauncher:
         self.folder, self.settings, self.audience, self.signals = folder, settings, audience, signals
         self.fixer = Fixer(Launch(argv, env), settings, audience)
         audience.prepare = self.fixer.decorate
-        self._trial: Trial | None = None  # The repair for which the job is being stopped.
+        self._next_repair: AppliedRepair | None = None  # The repair for which the job is being stopped.
         self._said_when = False
 
     def run(self) -> int:
@@ -52,7 +52,7 @@ class Relauncher:
 
     def _attempt(self, number: int) -> int | None:
         """The status to exit with, or None to launch again."""
-        folder, self._trial = self._subfolder(number), None
+        folder, self._next_repair = self._subfolder(number), None
         launch, env = self.fixer.launch, self.fixer.environment(folder)
         attempt = Attempt(launch.argv, env, folder, self.settings, self.audience, self.signals)
         attempt.bundle.job.attempt, attempt.bundle.repairs = number, self.fixer.repairs
@@ -62,22 +62,22 @@ class Relauncher:
             self._announce(number, "The job has been launched again.")
         result = watch(attempt)
         if result is None:
-            return attempt.job.status or 0
+            return attempt.processes.status or 0
         if self.signals.ending:
             self.fixer.abandon("the job was ended before that could be checked")
         elif result.spans_nodes:
             self._weigh(result.report, attempt, ended=True)
-            self._trial = None
-        elif not (result.report.job.stopped_by_unhang and self._trial):
-            self._trial = self._weigh(result.report, attempt, ended=True)
-        if self._trial is None or self.signals.ending:
+            self._next_repair = None
+        elif not (result.report.job.stopped_by_unhang and self._next_repair):
+            self._next_repair = self._weigh(result.report, attempt, ended=True)
+        if self._next_repair is None or self.signals.ending:
             return self._finish(result)
         self.audience.deliver(result.report, result.aloud)
-        if survivors := attempt.job.stop(self.settings.grace_s):  # A crash can leave ranks behind.
+        if survivors := attempt.processes.stop(self.settings.grace_s):  # A crash can leave ranks behind.
             self.audience.tell(f"not launching again: processes {survivors} would not die")
             return result.status
         with self.signals.between_jobs():
-            repaired = self.fixer.relaunch_with(self._trial)
+            repaired = self.fixer.relaunch_with(self._next_repair)
         if not repaired:
             result.aloud = False
             return self._finish(result)
@@ -85,18 +85,18 @@ class Relauncher:
         return None
 
     def _wants_stop(self, report: Report, attempt: Attempt) -> bool:
-        self._trial = self._weigh(report, attempt, ended=False)
-        if self._trial and self._trial.finding.confidence != "proven" and not self._said_when:
+        self._next_repair = self._weigh(report, attempt, ended=False)
+        if self._next_repair and self._next_repair.finding.confidence != "proven" and not self._said_when:
             self._said_when = True
             wait = f"{self.settings.stop_after_s:g} s (--stall-after)"
             self.audience.tell(
                 f"this hang is not proven, so its repair waits until nobody has worked for {wait}"
             )
-        return self._trial is not None or self.settings.stop
+        return self._next_repair is not None or self.settings.stop
 
-    def _weigh(self, report: Report, attempt: Attempt, ended: bool) -> Trial | None:
+    def _weigh(self, report: Report, attempt: Attempt, ended: bool) -> AppliedRepair | None:
         try:
-            return self.fixer.next_trial(report, attempt.bundle, ended)
+            return self.fixer.next_repair(report, attempt.bundle, ended)
         except Exception as error:  # It must not cost the verdict or the job's status.
             self.audience.tell(f"no repair, after an internal error: {error!r}")
             return None
@@ -105,14 +105,14 @@ class Relauncher:
         if self.fixer.tick(agents):
             self._announce(number, "The job trains.")
         if self.fixer.halted:
-            self._trial = None
+            self._next_repair = None
             return "It takes up a second GPU in one process."
         return None
 
     def _announce(self, number: int, summary: str) -> None:
         self.audience.deliver(Report(status="busy", summary=summary, job=JobState(attempt=number)), False)
 
-    def _finish(self, result: Result) -> int:
+    def _finish(self, result: AttemptResult) -> int:
         if self.fixer.repairs and result.report.bundle:
             conclude(result.bundle, Path(result.report.bundle))  # Again, with the last outcomes.
         self.audience.deliver(result.report, result.aloud or self.fixer.halted is not None)

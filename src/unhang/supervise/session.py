@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from unhang.model.report import Report
-from unhang.supervise.attempt import Attempt, Result
-from unhang.supervise.job import LaunchError
+from unhang.supervise.attempt import Attempt, AttemptResult
+from unhang.supervise.process_tree import LaunchError
 from unhang.supervise.settings import Audience, Settings
 from unhang.supervise.signals import Signals
 
@@ -33,7 +33,7 @@ def _supervise(argv: list[str], settings: Settings, audience: Audience) -> int:
         audience.prepare = lambda report: _advise(report, argv, env, attempt)
         result = watch(attempt)
         if result is None:
-            return attempt.job.status or 0
+            return attempt.processes.status or 0
         audience.deliver(result.report, result.aloud)
         return result.status
     except LaunchError as error:
@@ -45,13 +45,13 @@ def _supervise(argv: list[str], settings: Settings, audience: Audience) -> int:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def watch(attempt: Attempt) -> Result | None:
+def watch(attempt: Attempt) -> AttemptResult | None:
     """None after a fault of our own: whatever has gone wrong, the job runs on and its status is told."""
     try:
         return attempt.watch()
     except Exception as error:
         attempt.audience.tell(f"no longer watching, after an internal error: {error!r}")
-        attempt.job.ended.wait()
+        attempt.processes.ended.wait()
         return None
 
 

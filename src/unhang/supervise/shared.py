@@ -11,17 +11,17 @@ from msgspec.structs import replace
 
 from unhang.cluster.exchange import Exchange
 from unhang.cluster.folder import GuardedFolder, shared_dir
-from unhang.cluster.gather import Gathered
+from unhang.cluster.gather import RoundResult
 from unhang.cluster.join import different_jobs
-from unhang.cluster.member import describe, learn
-from unhang.cluster.papers import DEEP, LAST, Answer, State, Verdict, home_key, is_part, is_whole
+from unhang.cluster.member import describe, with_ranks
+from unhang.cluster.messages import DEEP, LAST, Answer, SharedVerdict, State, home_key, is_part, is_whole
 from unhang.diagnose.clocks import Clocks
 from unhang.facts.slim import slim
 from unhang.model.bundle import Bundle
 from unhang.model.cluster import Member
 from unhang.model.report import Report, Unavailable
 from unhang.rules.verdict import judge
-from unhang.supervise.attempt import STOPPED, Attempt, Result, verdict_key
+from unhang.supervise.attempt import STOPPED, Attempt, AttemptResult, verdict_key
 
 MOVING_S = 2.0
 QUIET_PAUSE_S, BUSY_PAUSE_S = 1.0, 3.0
@@ -56,8 +56,8 @@ class Team:
         self._moved_at = time.monotonic() - MOVING_S
         self._error = ""
         self._waited = self._led = False
-        self._last: Gathered | None = None  # Only while nothing has moved since.
-        self._heard: Verdict | None = None
+        self._last: RoundResult | None = None  # Only while nothing has moved since.
+        self._heard: SharedVerdict | None = None
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._exchange, daemon=True)
         self._thread.start()
@@ -65,7 +65,7 @@ class Team:
     def _exchange(self) -> None:
         """All that touches the folder happens in this thread, which may block for ever."""
         while True:
-            leaving = self.exchange.card.left
+            leaving = self.exchange.heartbeat.left
             try:
                 self.exchange.step(time.monotonic())
                 if leaving:
@@ -79,23 +79,23 @@ class Team:
             self._wake.clear()
 
     def _update(self, **changes: object) -> None:
-        card = replace(self.exchange.card, **changes)
-        if card != self.exchange.card:
-            self.exchange.card = card
+        heartbeat = replace(self.exchange.heartbeat, **changes)
+        if heartbeat != self.exchange.heartbeat:
+            self.exchange.heartbeat = heartbeat
             self._wake.set()
 
     def moved(self) -> None:
         self._moved_at = time.monotonic()
-        card = self.exchange.card
-        if card.state == "still":
-            self._update(state="moving", moves=card.moves + 1)
+        heartbeat = self.exchange.heartbeat
+        if heartbeat.state == "still":
+            self._update(state="moving", moves=heartbeat.moves + 1)
         self._last = self.attempt.whole = None
         self.attempt.withdraw()
 
     @property
     def spans_nodes(self) -> bool:
-        card = self.exchange.card
-        return not card.alone and (is_part(card.member) or self.exchange.heard_at is not None)
+        heartbeat = self.exchange.heartbeat
+        return not heartbeat.alone and (is_part(heartbeat.member) or self.exchange.heard_at is not None)
 
     def forget(self) -> None:
         """We were suspended, and so was the job: that time does not count."""
@@ -112,13 +112,13 @@ class Team:
         attempt, exchange, now = self.attempt, self.exchange, time.monotonic()
         trouble = self._error or ("no answer" if now - self._folder.answered_at > FOLDER_TIMEOUT_S else "")
         attempt.faults.pop("shared", None)
-        if trouble and not exchange.card.alone:
+        if trouble and not exchange.heartbeat.alone:
             reason = (
                 f"{exchange.folder.root.parent}: {trouble}; give --shared-dir one that all nodes can write"
             )
             attempt.faults["shared"] = Unavailable("shared folder", reason)
         led = exchange.heard_at is not None and now - exchange.heard_at < exchange.patience_s
-        if trouble or exchange.card.alone or not (led or exchange.may_lead):
+        if trouble or exchange.heartbeat.alone or not (led or exchange.may_lead):
             attempt.whole = self._last = None
             self._led = False
             self._echo(False)
@@ -126,18 +126,18 @@ class Team:
         return True
 
     def _describe(self) -> None:
-        attempt, card = self.attempt, self.exchange.card
+        attempt, heartbeat = self.attempt, self.exchange.heartbeat
         alive, departed = (attempt.agents.alive, attempt.agents.departed) if attempt.agents else ({}, [])
-        member = learn(card.member, list(alive.values()), departed, attempt.watcher.node)
+        member = with_ranks(heartbeat.member, list(alive.values()), departed, attempt.watcher.node)
         for machine in attempt.bundle.machines:
             if machine.python and machine.python.nccl:
                 member = replace(member, versions={**member.versions, "NCCL": machine.python.nccl.version})
         state: State = "moving" if time.monotonic() - self._moved_at < MOVING_S else "still"
         alone = member.world_size is not None and is_whole([member])
-        self._update(member=member, alone=alone, state="ended" if card.state == "ended" else state)
+        self._update(member=member, alone=alone, state="ended" if heartbeat.state == "ended" else state)
         attempt.bundle.members = [member]
 
-    def work(self, seconds: float) -> Result | None:
+    def work(self, seconds: float) -> AttemptResult | None:
         """Answer and decide without delay, for as long as a tick lasts."""
         self._waited = True
         if not self.exchange.asked:
@@ -147,12 +147,16 @@ class Team:
             self._answer()
             if result := self._lead() if self.exchange.leading else self._follow():
                 return result
-            if time.monotonic() >= deadline or self.attempt.job.ended.wait(0.2):
+            if time.monotonic() >= deadline or self.attempt.processes.ended.wait(0.2):
                 return None
 
     def _answer(self) -> None:
-        attempt, asked, card = self.attempt, self.exchange.asked, self.exchange.card
-        if asked in ("", card.answered) or card.state != "still" or attempt.watcher.node.before is None:
+        attempt, asked, heartbeat = self.attempt, self.exchange.asked, self.exchange.heartbeat
+        if (
+            asked in ("", heartbeat.answered)
+            or heartbeat.state != "still"
+            or attempt.watcher.node.before is None
+        ):
             return
         close = asked.endswith(DEEP)
         if not close or attempt.sample(deep=True):
@@ -160,7 +164,7 @@ class Team:
             self._send(asked, with_output=close)
 
     def _send(self, round: str, with_output: bool) -> None:
-        attempt, member = self.attempt, self.exchange.card.member
+        attempt, member = self.attempt, self.exchange.heartbeat.member
         attempt.clocks.stamp(attempt.evidence)
         attempt.list_unavailable()
         ranks = member.world_size or (member.step.tasks if member.step else 0)
@@ -176,23 +180,23 @@ class Team:
         self.exchange.answer = Answer(round=round, bundle=bundle)
         self._update(answered=round, **({"state": "ended"} if round == LAST else {}))
 
-    def _follow(self) -> Result | None:
-        attempt, verdict, card = self.attempt, self.exchange.verdict, self.exchange.card
+    def _follow(self) -> AttemptResult | None:
+        attempt, verdict, heartbeat = self.attempt, self.exchange.verdict, self.exchange.heartbeat
         self._led, self._last, attempt.whole, attempt.alarm = False, None, None, None
         attempt.quiet = self.exchange.quiet and bool(self.exchange.asked)
-        if verdict is None or verdict is self._heard or verdict is self.exchange.ruling:
+        if verdict is None or verdict is self._heard or verdict is self.exchange.own_verdict:
             return None
         self._heard = verdict
         self._echo(True)
         attempt.bundle.withdrawn = verdict.report.withdrawn
         report = self._as_ours(verdict.report)
-        if card.state == "ended":
+        if heartbeat.state == "ended":
             covered = self.exchange.id in verdict.ended and (verdict.final or report.status == "hung")
             if covered:
-                return self._result(attempt.job.status or 0, report)
+                return self._result(attempt.processes.status or 0, report)
         # Our ranks may have died of the others' being stopped, which also moves their counters.
         judged = verdict.moves.get(self.exchange.id)
-        in_force = judged == card.moves or (judged is not None and card.state == "ended")
+        in_force = judged == heartbeat.moves or (judged is not None and heartbeat.state == "ended")
         if verdict.stop and in_force and attempt.wants_stop(report):
             return self._obey(verdict)
         if verdict.stop:
@@ -200,12 +204,12 @@ class Team:
         attempt.audience.deliver(report, aloud=False)
         return None
 
-    def _obey(self, verdict: Verdict) -> Result:
+    def _obey(self, verdict: SharedVerdict) -> AttemptResult:
         attempt = self.attempt
         attempt.bundle.job.stopped_by_unhang = True
         report = self._as_ours(verdict.report)
         attempt.audience.deliver(report, aloud=False)
-        step = self.exchange.card.member.step
+        step = self.exchange.heartbeat.member.step
         if step is None or step.tasks == 1:
             attempt.audience.tell(f"stopping the job; the report is printed on {verdict.host}")
         self._send(LAST, with_output=False)
@@ -221,10 +225,10 @@ class Team:
     def _as_ours(self, report: Report) -> Report:
         return replace(report, job=replace(self.attempt.bundle.job))
 
-    def _result(self, status: int, report: Report, aloud: bool = False) -> Result:
-        return Result(status, report, self.attempt.bundle, aloud)
+    def _result(self, status: int, report: Report, aloud: bool = False) -> AttemptResult:
+        return AttemptResult(status, report, self.attempt.bundle, aloud)
 
-    def _lead(self) -> Result | None:
+    def _lead(self) -> AttemptResult | None:
         attempt, exchange = self.attempt, self.exchange
         if not self._led:
             if result := self._follow():  # The last leader's last word.
@@ -251,7 +255,7 @@ class Team:
             attempt.watcher.forget()  # Its own snapshots alone would look like a wait for unseen ranks.
             attempt.withdraw()
 
-    def _judge(self, gathered: Gathered) -> Result | None:
+    def _judge(self, gathered: RoundResult) -> AttemptResult | None:
         attempt, exchange, began = self.attempt, self.exchange, time.monotonic()
         whole, watch = gathered.bundle, gathered.bundle.watch
         assert watch is not None
@@ -284,23 +288,23 @@ class Team:
             and attempt.alarm
             and attempt.alarm.status == "hung"
         ):
-            return self._result(attempt.job.status or 0, self._as_ours(attempt.alarm))
+            return self._result(attempt.processes.status or 0, self._as_ours(attempt.alarm))
         return result
 
-    def _close(self, gathered: Gathered) -> Result:
+    def _close(self, gathered: RoundResult) -> AttemptResult:
         attempt = self.attempt
         report = attempt.conclude()
         attempt.audience.deliver(report, aloud=self._local.aloud or any(f.confident for f in report.findings))
         self.publish(report, final=True)
-        return self._result(attempt.job.status or 0, attempt.save_frozen())
+        return self._result(attempt.processes.status or 0, attempt.save_frozen())
 
     def publish(self, report: Report, stop: bool = False, final: bool = False) -> None:
         if not self._led:
             return
-        self.exchange.ruling = Verdict(
+        self.exchange.own_verdict = SharedVerdict(
             id=os.urandom(6).hex(),
             report=report,
-            host=self.exchange.card.member.host,
+            host=self.exchange.heartbeat.member.host,
             stop=stop,
             final=final,
             moves=self._last.moves if self._last else {},
@@ -310,20 +314,20 @@ class Team:
         if stop or final:
             self._wait(lambda: self.exchange.delivered, FOLDER_TIMEOUT_S)
 
-    def stop_all(self, report: Report) -> Result:
-        attempt, ended = self.attempt, self.exchange.card.state == "ended"
+    def stop_all(self, report: Report) -> AttemptResult:
+        attempt, ended = self.attempt, self.exchange.heartbeat.state == "ended"
         attempt.bundle.job.stopped_by_unhang = True
         self.publish(attempt.conclude(), stop=True)
         if not ended:
             self._send(LAST, with_output=False)
         result = attempt.stop(report.summary)
         attempt.audience.deliver(result.report, aloud=True)
-        return self._result((attempt.job.status or 0) if ended else STOPPED, result.report)
+        return self._result((attempt.processes.status or 0) if ended else STOPPED, result.report)
 
-    def finish(self) -> Result:
+    def finish(self) -> AttemptResult:
         """The job has ended here. If it went badly, the cause may be on another node."""
         attempt = self.attempt
-        attempt.bundle.job.exit_code = status = attempt.job.status or 0
+        attempt.bundle.job.exit_code = status = attempt.processes.status or 0
         attempt.watcher.poll()
         heard = self._heard if not self._led else None
         if heard and heard.report.status == "hung" and attempt.signals.ending:

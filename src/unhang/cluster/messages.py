@@ -2,7 +2,7 @@
 
     unhang-UID/KEY/lead              who leads, and the round that it asks evidence for
     unhang-UID/KEY/RUN/verdict       the leader's latest verdict
-    unhang-UID/KEY/RUN/ID.card       a supervisor's heartbeat
+    unhang-UID/KEY/RUN/ID.heartbeat  a supervisor's heartbeat
     unhang-UID/KEY/RUN/ID.evidence   its answer to a round
 
 KEY comes from Slurm's step, or else from the rendezvous. RUN keeps a launch apart from earlier ones.
@@ -17,7 +17,7 @@ from typing import Literal
 from msgspec import Struct
 
 from unhang.model.bundle import Bundle
-from unhang.model.cluster import Launch, Member
+from unhang.model.cluster import LaunchOptions, Member
 from unhang.model.ranks import unpack
 from unhang.model.report import Report
 
@@ -26,7 +26,7 @@ LAST = "end"  # The round of an answer that holds for ever.
 State = Literal["moving", "still", "ended"]
 
 
-class Card(Struct, kw_only=True, omit_defaults=True):
+class Heartbeat(Struct, kw_only=True, omit_defaults=True):
     member: Member
     beat: int = 0
     state: State = "still"
@@ -41,7 +41,7 @@ class Answer(Struct, kw_only=True, omit_defaults=True):
     bundle: Bundle
 
 
-class Lead(Struct, kw_only=True, omit_defaults=True):
+class LeaderHeartbeat(Struct, kw_only=True, omit_defaults=True):
     run: str
     leader: str
     beat: int = 0
@@ -52,10 +52,10 @@ class Lead(Struct, kw_only=True, omit_defaults=True):
     over: bool = False  # The job ran and has ended here, so a newcomer belongs to the next launch.
     moved_to: str = ""  # Another key.
     member: Member | None = None  # The leader's own, where other groups may need it.
-    short: list[Member] = []  # Who is here, while part of the job is not.
+    incomplete: list[Member] = []  # Who is here, while part of the job is not.
 
 
-class Verdict(Struct, kw_only=True, omit_defaults=True):
+class SharedVerdict(Struct, kw_only=True, omit_defaults=True):
     id: str
     report: Report
     host: str = ""  # Where it is printed.
@@ -66,7 +66,7 @@ class Verdict(Struct, kw_only=True, omit_defaults=True):
 
 
 def home_key(member: Member, env: Mapping[str, str], attempt: int) -> str:
-    step, launch = member.step, member.launch or Launch()
+    step, launch = member.step, member.launch or LaunchOptions()
     job = f"slurm-{step.job}.{step.restarts}" if step else "job"
     if step and step.tasks > 1:
         # Job ids repeat between clusters, and after a controller's reset.
@@ -101,7 +101,7 @@ def is_part(member: Member) -> bool:
 
 def belong_together(ours: Sequence[Member], theirs: Sequence[Member]) -> bool:
     """Whether two incomplete groups, which name the rendezvous differently, are one job."""
-    one, other = ours[0].launch or Launch(), theirs[0].launch or Launch()
+    one, other = ours[0].launch or LaunchOptions(), theirs[0].launch or LaunchOptions()
     both = [*ours, *theirs]
     places = [m.launch.node_rank for m in both if m.launch and m.launch.node_rank is not None]
     clash = (

@@ -28,7 +28,7 @@ class LaunchError(Exception):
         self.status = status
 
 
-class Job:
+class ProcessTree:
     def __init__(self, argv: list[str], env: dict[str, str], output: Output) -> None:
         _adopt_orphans()
         # Children that came with our process, as after `helper & exec unhang`, are not the job's.
