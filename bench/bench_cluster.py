@@ -5,7 +5,7 @@ a stack of 42 frames and 40 recorded collectives. All wait in an all_reduce, but
 broadcast. Each node's evidence is cut down as its supervisor would do, and written to a real folder.
 
 What is timed, in a process of its own, is the real path of the leader: it reads every node's files,
-joins them, runs the clocks and the rules, and renders the report. Saving the bundle is timed apart.
+joins them, runs the rules for the clocks and for the verdict, and renders the report. Saving the bundle is timed apart.
 The file operations are counted by running the real exchange for all nodes of a job that moves.
 
     python bench/bench_cluster.py [NODES...]
@@ -24,7 +24,7 @@ from unhang.cluster.exchange import Exchange
 from unhang.cluster.folder import Folder
 from unhang.cluster.gather import Gatherer
 from unhang.cluster.messages import Answer, Heartbeat, home_key
-from unhang.diagnose.clocks import Clocks
+from unhang.cluster.slurm import placement_of
 from unhang.facts.slim import slim
 from unhang.model.bundle import Bundle, encode
 from unhang.model.cluster import LaunchOptions, Member, SlurmStep
@@ -43,6 +43,7 @@ from unhang.model.live import (
 )
 from unhang.model.ranks import pack
 from unhang.report.terminal import render
+from unhang.rules.glance import glance
 from unhang.rules.verdict import judge
 
 PER_NODE = 8
@@ -151,7 +152,7 @@ def write_answers(shared, nodes):
 def lead(shared, nodes):
     began, cpu = time.perf_counter(), time.process_time()
     bundle = Gatherer(Folder(shared), "job/step").collect("r", 0, 0).bundle
-    Clocks().observe(bundle.watch)
+    glance(bundle.watch)
     report = judge(bundle)
     lines = render(report, 100, False).count("\n")
     seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
@@ -186,7 +187,8 @@ class Counting(Folder):
 
 def steady_state(shared, nodes, seconds=10):
     exchanges = [
-        Exchange(Counting(shared), lambda m: home_key(m, {}, 1), member(i, nodes)) for i in range(nodes)
+        Exchange(Counting(shared), lambda m: home_key(m, {}, 1), who, placement_of(who))
+        for who in (member(index, nodes) for index in range(nodes))
     ]
     due = [0.0] * nodes
     for exchange in exchanges:
@@ -194,11 +196,11 @@ def steady_state(shared, nodes, seconds=10):
     for now in range(4 + seconds):
         for index, exchange in enumerate(exchanges):
             if now == 4:
-                exchange.folder.operations = 0
+                exchange.store.operations = 0
             if now >= due[index]:
                 exchange.step(now)
                 due[index] = now + exchange.interval_s
-    leader, *others = (exchange.folder.operations / seconds for exchange in exchanges)
+    leader, *others = (exchange.store.operations / seconds for exchange in exchanges)
     print(
         f"{nodes:5} nodes: files read or written a second: leader {leader:g}, others at most {max(others):g}"
     )

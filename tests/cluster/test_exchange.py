@@ -15,7 +15,7 @@ from unhang.cluster.folder import Folder
 from unhang.cluster.links import nccl_interface, partners
 from unhang.cluster.member import read_launch
 from unhang.cluster.messages import Answer, Heartbeat, SharedVerdict, home_key
-from unhang.cluster.slurm import read_step
+from unhang.cluster.slurm import placement_of, read_step
 from unhang.model.bundle import Bundle
 from unhang.model.cluster import LaunchOptions, Member, SlurmStep
 from unhang.model.launchers import meeting_place
@@ -48,7 +48,9 @@ def node(shared, index, count=2, slurm=None, host=None, **launch):
         else None
     )
     member = Member(host=host or f"n{index}", root=1, step=step, launch=LaunchOptions(**launch))
-    exchange = Exchange(Counting(shared), lambda member: home_key(member, {}, 1), member)
+    exchange = Exchange(
+        Counting(shared), lambda member: home_key(member, {}, 1), member, placement_of(member)
+    )
     exchange.now = random.Random(index).uniform(0, 1e6)
     return exchange
 
@@ -135,9 +137,9 @@ def test_file_operations_of_a_working_job_do_not_grow_with_it(tmp_path, leader_m
             one.heartbeat = replace(one.heartbeat, state="moving")
         run(nodes, 4)
         for one in nodes:
-            one.folder.operations = 0
+            one.store.operations = 0
         run(nodes, 10)
-        return max(one.folder.operations for one in nodes)
+        return max(one.store.operations for one in nodes)
 
     assert 0 < busiest(40) == busiest(2)
 
@@ -147,11 +149,11 @@ def test_files_are_private_and_the_last_one_out_clears_up(tmp_path):
     run(nodes, 8)
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o600, 0o700}
     for one in nodes:
-        assert any(one.folder.root.iterdir())
+        assert any(one.store.root.iterdir())
         one.heartbeat = replace(one.heartbeat, left=True)
         one.step(one.now)
         one.leave()
-    assert not any(nodes[0].folder.root.iterdir())
+    assert not any(nodes[0].store.root.iterdir())
 
 
 def test_a_link_in_place_of_the_folder_is_refused(tmp_path):

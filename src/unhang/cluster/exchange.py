@@ -1,9 +1,9 @@
-"""One supervisor's part in the exchange through a shared folder.
+"""One supervisor's part in the exchange through a store.
 
 Each writes a heartbeat and reads the leader's. When the leader's own node is still, it opens a round:
 all answer with fresh evidence, it judges, and all read its verdict. Whoever last wrote the lead file
 leads, and anyone takes it once its heartbeat has stopped. `step` does all the file operations, so a
-caller that runs it in a thread is never blocked by the folder.
+caller that runs it in a thread is never blocked by the store.
 """
 
 import math
@@ -13,7 +13,6 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from unhang.cluster.folder import Folder
 from unhang.cluster.gather import SILENT_S, Gatherer, RoundResult, SilenceTimer
 from unhang.cluster.messages import (
     DEEP,
@@ -26,6 +25,8 @@ from unhang.cluster.messages import (
     is_whole,
     same_family,
 )
+from unhang.cluster.placement import Placement
+from unhang.cluster.store import Store
 from unhang.model.cluster import Member
 
 BEAT_S = 2.0
@@ -37,24 +38,27 @@ MOST_TO_TIDY = 64
 
 
 class Exchange:
-    def __init__(self, folder: Folder, key: Callable[[Member], str], member: Member) -> None:
-        self.folder, self.key_of = folder, key
+    def __init__(
+        self, store: Store, key: Callable[[Member], str], member: Member, placement: Placement
+    ) -> None:
+        self.store, self.key_of, self._placement = store, key, placement
         self.id = os.urandom(6).hex()
-        # Set by the supervisor. Each is replaced whole and never changed, so no lock is needed.
+        # Set by the coordinator. Each is replaced whole and never changed, so no lock is needed.
         self.heartbeat = Heartbeat(member=member)
         self.answer: Answer | None = None
         self.own_verdict: SharedVerdict | None = None
         self.pause_s = 0.0  # Between rounds.
-        self.deep = False  # Whether the next round asks for a new, close look.
+        self.deep = False  # Whether the next round asks for a new, deep sample.
         self.quiet = False  # Nobody who is awaited works. The leader's word replaces a follower's.
-        # Read by the supervisor.
+        # Read by the coordinator.
         self.asked = ""
         self.gathered: RoundResult | None = None
         self.verdict: SharedVerdict | None = None
         self.leading = False
         self.leader_left = False
         self.heard_at: float | None = None  # When a leader was last known to be at work.
-        self._published: SharedVerdict | None = None
+        self.published: SharedVerdict | None = None  # The last of our own.
+        self.failures = 0  # On all nodes, as far as the leader has read.
         self._home: object = None
         self._beats = 0
         self._enter("")
@@ -72,7 +76,7 @@ class Exchange:
 
     @property
     def patience_s(self) -> float:
-        """For how long the job can be without a leader while the folder works."""
+        """For how long the job can be without a leader while the store works."""
         return SILENT_S + self._turn_s + 2 * BEAT_S
 
     @property
@@ -82,8 +86,7 @@ class Exchange:
             return LEADER_BEAT_S if self.leading else BEAT_S
         if not self.leading and not self.asked and self.heartbeat.state == "still":
             return QUICK_S * 2 if self.may_lead and not self.run else LEADER_BEAT_S
-        step = self.heartbeat.member.step
-        return min(LEADER_BEAT_S, QUICK_S * max(1, (step.tasks if step else 1) / 64))
+        return min(LEADER_BEAT_S, QUICK_S * max(1, self._placement.tasks / 64))
 
     def step(self, now: float) -> None:
         member = self.heartbeat.member
@@ -100,7 +103,7 @@ class Exchange:
             and not is_part(member)
         ):
             self._find_group(now)
-        lead = self.folder.read(f"{self.key}/lead", LeaderHeartbeat)
+        lead = self.store.read(f"{self.key}/lead", LeaderHeartbeat)
         if lead and not lead.run.isalnum():
             lead = None
         was_leading, self.leading = self.leading, lead is not None and lead.leader == self.id
@@ -118,38 +121,35 @@ class Exchange:
     def leave(self) -> None:
         """After the last step. The last one out clears up."""
         self._resign()
-        names = self.folder.names(self._path) if self.run and self._is_small() else []
+        names = self.store.names(self._path) if self.run and self._is_small() else []
         heartbeats = [
-            self.folder.read(f"{self._path}/{name}", Heartbeat)
+            self.store.read(f"{self._path}/{name}", Heartbeat)
             for name in names
             if name.endswith(".heartbeat")
         ]
-        step = self.heartbeat.member.step
         members = [heartbeat.member for heartbeat in heartbeats if heartbeat and heartbeat.left]
-        if not members or len(members) < max(len(heartbeats), step.tasks if step else 0):
+        if not members or len(members) < max(len(heartbeats), self._placement.tasks):
             return
         if self._fixed_run() or is_whole(members) or len(members) > 1:
-            lead = self.folder.read(f"{self.key}/lead", LeaderHeartbeat)
-            self.folder.remove(self._path if lead and lead.run != self.run else self.key)
+            lead = self.store.read(f"{self.key}/lead", LeaderHeartbeat)
+            self.store.remove(self._path if lead and lead.run != self.run else self.key)
 
     def _is_small(self) -> bool:
-        step = self.heartbeat.member.step
-        return step is None or step.tasks <= MOST_TO_TIDY
+        return self._placement.tasks <= MOST_TO_TIDY
 
     @property
     def _path(self) -> str:
         return f"{self.key}/{self.run}"
 
     def _fixed_run(self) -> str:
-        """Slurm's step is never launched twice."""
-        step = self.heartbeat.member.step
-        return "step" if step and step.tasks > 1 else ""
+        """A scheduler's launch has a key of its own, so no earlier run can be under it."""
+        return "step" if self._placement.launch else ""
 
     def _enter(self, key: str, run: str = "") -> None:
         self.key, self.run = key, run or self._fixed_run()
         self.leading, self.asked, self.verdict = False, "", None
         self._leader_silence = SilenceTimer()
-        self._gatherer = Gatherer(self.folder, self._path, keep_alive=self._beat)
+        self._gatherer = Gatherer(self.store, self._path, keep_alive=self._beat)
         self._written: Heartbeat | None = None
         self._answer_written: Answer | None = None
         self._heartbeat_at = self._lead_at = self._opened_at = self._closed_at = -math.inf
@@ -159,8 +159,8 @@ class Exchange:
         self._other_groups: dict[str, SilenceTimer] = {}
         self._first_gathered_at: float | None = None
         self._sought_at = -math.inf
-        step, launch = self.heartbeat.member.step, self.heartbeat.member.launch
-        index = step.task if step and step.tasks > 1 else launch.node_rank if launch else None
+        placement, launch = self._placement, self.heartbeat.member.launch
+        index = placement.task if placement.tasks > 1 else launch.node_rank if launch else None
         # The first node normally leads, as its output is the one that people read.
         self._turn_s = random.random() if index is None else 2 * math.log2(1 + index)
 
@@ -187,7 +187,7 @@ class Exchange:
             self._enter(self.key, lead.run)
             self._leader_silence = silence
         if lead.verdict not in ("", self.verdict and self.verdict.id):
-            self.verdict = self.folder.read(f"{self._path}/verdict", SharedVerdict) or self.verdict
+            self.verdict = self.store.read(f"{self._path}/verdict", SharedVerdict) or self.verdict
         self.leader_left = lead.resigned
         if lead.resigned:
             return self._claim(silent_s >= self._turn_s / 4)
@@ -210,37 +210,44 @@ class Exchange:
         if not self.run or (heartbeat is self._written and now - self._heartbeat_at < BEAT_S * 0.9):
             return
         if answer and answer is not self._answer_written:
-            self.folder.write(f"{self._path}/{self.id}.evidence", answer)
+            self.store.write(f"{self._path}/{self.id}.evidence", answer)
             self._answer_written = answer
         self._beats += 1
-        self.folder.write(f"{self._path}/{self.id}.heartbeat", replace(heartbeat, beat=self._beats))
+        self.store.write(f"{self._path}/{self.id}.heartbeat", replace(heartbeat, beat=self._beats))
         self._written, self._heartbeat_at = heartbeat, now
 
     def _lead(self, now: float) -> None:
         if self.heard_at is None:
-            self.folder.prune(self.key)
+            self.store.prune(self.key)
         self.heard_at = now
         self._publish()
         moving = self.heartbeat.state == "moving" or self._gatherer.someone_moves(now)
         if moving:
             self.asked, self._round_open, self._incomplete = "", False, []
+            self.deep = False
         elif self._round_open:
             gathered = self._gatherer.collect(self.asked, now - self._opened_at, now)
             if gathered:
                 self._round_open, self._closed_at = False, now
+                self._count_failures()
                 self.gathered = None if self._merge(gathered.bundle.members, now) else gathered
                 if not self.leading:
                     return
         elif self.gathered is None and now - self._closed_at >= self.pause_s:
             self.asked = os.urandom(6).hex() + DEEP * self.deep
             self._round_open, self._opened_at = True, now
+        self._count_failures()
         self._write_lead(now)
+
+    def _count_failures(self) -> None:
+        others = (beat for name, beat in self._gatherer.heartbeats.items() if name != self.id)
+        self.failures = self.heartbeat.failures + sum(beat.failures for beat in others if not beat.alone)
 
     def _publish(self) -> None:
         own_verdict = self.own_verdict
-        if own_verdict and own_verdict is not self._published:
-            self.folder.write(f"{self._path}/verdict", own_verdict)
-            self.verdict = self._published = own_verdict
+        if own_verdict and own_verdict is not self.published:
+            self.store.write(f"{self._path}/verdict", own_verdict)
+            self.published = self.verdict = own_verdict
 
     def _merge(self, members: list[Member], now: float) -> bool:
         """Join the one other group that can only be the rest of this job. True if no verdict is due."""
@@ -266,8 +273,8 @@ class Exchange:
     def _related_groups(self, members: list[Member], now: float) -> tuple[list[str], bool]:
         """The keys of living groups that lack these members, and whether any group may turn out to."""
         sure, maybe = [], False
-        for key in self.folder.names():
-            lead = self.folder.read(f"{key}/lead", LeaderHeartbeat) if same_family(self.key, key) else None
+        for key in self.store.names():
+            lead = self.store.read(f"{key}/lead", LeaderHeartbeat) if same_family(self.key, key) else None
             maybe |= lead is not None and lead.moved_to == self.key  # They are on their way.
             if not lead or lead.resigned or not lead.member:
                 continue
@@ -299,11 +306,11 @@ class Exchange:
 
     def _beat(self, lead: LeaderHeartbeat | None = None) -> None:
         self._beats += 1
-        self.folder.write(f"{self.key}/lead", replace(lead or self._current_lead(), beat=self._beats))
+        self.store.write(f"{self.key}/lead", replace(lead or self._current_lead(), beat=self._beats))
 
     def _resign(self, moved_to: str = "") -> None:
         if self.leading:
             self._publish()
             last = replace(self._current_lead(), beat=-1, resigned=True, moved_to=moved_to)
-            self.folder.write(f"{self.key}/lead", last)
+            self.store.write(f"{self.key}/lead", last)
             self.leading = False

@@ -1,4 +1,4 @@
-"""Small records in a folder that several machines share."""
+"""The store that every cluster has: a folder that its machines share."""
 
 import marshal
 import os
@@ -14,10 +14,15 @@ from typing import Any, TypeVar
 import msgspec
 
 from unhang.cluster import disk
+from unhang.cluster.store import Store
 from unhang.collect.bounded import start_helper
 from unhang.collect.files import state_dir
 
 T = TypeVar("T")
+
+
+def open_store(given: str | None) -> Store:
+    return GuardedFolder(shared_dir(given))
 
 
 def shared_dir(given: str | None) -> Path:
@@ -31,6 +36,7 @@ class Folder:
 
     def __init__(self, shared: Path) -> None:
         self.root = shared / f"unhang-{os.getuid() if hasattr(os, 'getuid') else 'user'}"
+        self.location = str(shared)
         self._disk = disk.Disk(str(self.root))
 
     def write(self, name: str, value: object) -> None:
@@ -54,6 +60,12 @@ class Folder:
     def prune(self, current: str) -> None:
         self.call("prune", current)
 
+    def silent_s(self) -> float:
+        return 0.0
+
+    def close(self) -> None:
+        pass
+
     def call(self, method: str, *arguments: str | bytes) -> Any:
         return getattr(self._disk, method)(*arguments)
 
@@ -65,7 +77,7 @@ class GuardedFolder(Folder):
         super().__init__(shared)
         self._child: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
-        self.answered_at = time.monotonic()
+        self._answered_at = time.monotonic()
 
     def call(self, method: str, *arguments: str | bytes) -> Any:
         with self._lock:
@@ -79,10 +91,13 @@ class GuardedFolder(Folder):
                 self._child = None
                 _end(child)
                 raise OSError("the process that reads it was killed") from None
-        self.answered_at = time.monotonic()
+        self._answered_at = time.monotonic()
         if problem:
             raise OSError(problem)
         return result
+
+    def silent_s(self) -> float:
+        return time.monotonic() - self._answered_at
 
     def close(self) -> None:
         if self._child:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from unhang.cluster.folder import Folder
 from unhang.cluster.join import combine
 from unhang.cluster.messages import LAST, Answer, Heartbeat
+from unhang.cluster.store import Store
 from unhang.model.bundle import Bundle
 from unhang.model.cluster import Member
 from unhang.model.ranks import unpack
@@ -49,7 +49,7 @@ class RoundResult:
 
 @dataclass
 class Gatherer:
-    folder: Folder
+    store: Store
     path: str
     heartbeats: dict[str, Heartbeat] = field(default_factory=dict)
     silences: dict[str, SilenceTimer] = field(default_factory=dict)
@@ -67,7 +67,7 @@ class Gatherer:
         """None while answers are outstanding, or once someone moves."""
         names = [
             name.removesuffix(".heartbeat")
-            for name in self.folder.names(self.path)
+            for name in self.store.names(self.path)
             if name.endswith(".heartbeat")
         ]
         if len(names) > READS_PER_BEAT:
@@ -85,7 +85,7 @@ class Gatherer:
             if heartbeat is None or heartbeat.alone:
                 continue
             if heartbeat.answered == round or heartbeat.state == "ended":
-                answer = self.folder.read(f"{self.path}/{name}.evidence", Answer)
+                answer = self.store.read(f"{self.path}/{name}.evidence", Answer)
                 if answer and answer.round == heartbeat.answered and answer.bundle.watch:
                     self.answers[name] = answer
                     continue
@@ -103,7 +103,7 @@ class Gatherer:
         )
 
     def _moves(self, name: str, now: float) -> bool:
-        heartbeat = self.folder.read(f"{self.path}/{name}.heartbeat", Heartbeat) or self.heartbeats.get(name)
+        heartbeat = self.store.read(f"{self.path}/{name}.heartbeat", Heartbeat) or self.heartbeats.get(name)
         if heartbeat is None:
             return False
         self.heartbeats[name] = heartbeat

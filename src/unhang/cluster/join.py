@@ -6,6 +6,7 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from unhang.cluster.slurm import placement_of
 from unhang.model.bundle import Bundle
 from unhang.model.cluster import Member
 from unhang.model.errors import InputError
@@ -51,8 +52,8 @@ def combine(bundles: Sequence[Bundle]) -> Bundle:
 
 
 def everyone_reported(members: list[Member], nodes: list[Node]) -> bool:
-    """By Slurm's count of tasks or, without one, the launchers' count of nodes."""
-    tasks = max((member.step.tasks for member in members if member.step), default=0)
+    """By the scheduler's count of tasks or, without one, the launchers' count of nodes."""
+    tasks = max((placement_of(member).tasks for member in members), default=0)
     launchers = max((member.launch.nodes or 0 for member in members if member.launch), default=0)
     return 1 < (tasks if tasks > 1 else launchers) <= len(nodes) and len(members) <= len(nodes)
 

@@ -16,12 +16,13 @@ from typing import Literal
 
 from msgspec import Struct
 
+from unhang.cluster.slurm import placement_of
 from unhang.model.bundle import Bundle
 from unhang.model.cluster import LaunchOptions, Member
 from unhang.model.ranks import unpack
 from unhang.model.report import Report
 
-DEEP = "+"  # Ends the name of a round that asks for a new, close look.
+DEEP = "+"  # Ends the name of a round that asks for a new, deep sample.
 LAST = "end"  # The round of an answer that holds for ever.
 State = Literal["moving", "still", "ended"]
 
@@ -31,6 +32,7 @@ class Heartbeat(Struct, kw_only=True, omit_defaults=True):
     beat: int = 0
     state: State = "still"
     moves: int = 0  # Changes whenever the node has moved.
+    failures: int = 0  # Signs that its part of the job is dying.
     answered: str = ""
     alone: bool = False  # Its processes turned out to be a whole job by themselves.
     left: bool = False  # It will read nothing more.
@@ -65,13 +67,15 @@ class SharedVerdict(Struct, kw_only=True, omit_defaults=True):
     ended: list[str] = []
 
 
+def is_deep(round: str) -> bool:
+    return round.endswith(DEEP)
+
+
 def home_key(member: Member, env: Mapping[str, str], attempt: int) -> str:
-    step, launch = member.step, member.launch or LaunchOptions()
-    job = f"slurm-{step.job}.{step.restarts}" if step else "job"
-    if step and step.tasks > 1:
-        # Job ids repeat between clusters, and after a controller's reset.
-        origin = _digest(env.get("SLURM_CLUSTER_NAME"), env.get("SLURM_SRUN_COMM_PORT"))
-        return f"{job}-step-{step.step}-{origin}-{attempt}"
+    placement, launch = placement_of(member, env), member.launch or LaunchOptions()
+    job = placement.job or "job"
+    if placement.launch:
+        return f"{job}-{placement.launch}-{attempt}"
     meeting = (launch.address, launch.port, launch.run_id) if launch.address else (launch.program,)
     return f"{job}-{_digest(*meeting)}-{attempt}"
 

@@ -1,10 +1,12 @@
 """Slurm's variables and commands."""
 
 import os
+import zlib
 from collections.abc import Mapping
 
+from unhang.cluster.placement import Placement
 from unhang.collect.bounded import run_helper
-from unhang.model.cluster import SlurmStep
+from unhang.model.cluster import Member, SlurmStep
 from unhang.model.errors import InputError
 
 # Slurm numbers its batch, extern and interactive steps from here up.
@@ -28,6 +30,22 @@ def read_step(env: Mapping[str, str]) -> SlurmStep | None:
     if index is not None and index < FIRST_SPECIAL_STEP and tasks:
         step.step, step.tasks, step.task = str(index), tasks, number(env.get("SLURM_PROCID")) or 0
     return step
+
+
+def placement_of(member: Member, env: Mapping[str, str] | None = None) -> Placement:
+    """Without the member's variables, `launch` is unique only within one cluster."""
+    step, env = member.step, env or {}
+    if step is None:
+        return Placement()
+    # Job ids repeat between clusters, and after a controller's reset.
+    origin = zlib.crc32(ascii((env.get("SLURM_CLUSTER_NAME"), env.get("SLURM_SRUN_COMM_PORT"))).encode())
+    return Placement(
+        job=f"slurm-{step.job}.{step.restarts}",
+        launch=f"step-{step.step}-{origin:08x}" if step.tasks > 1 else "",
+        task=step.task,
+        tasks=step.tasks,
+        nodes=step.job_nodes,
+    )
 
 
 def number(text: str | None) -> int | None:

@@ -1,50 +1,46 @@
 """The two times that verdicts rest on: since anything moved, and since anyone awaited worked."""
 
-import time
+from dataclasses import dataclass, replace
 
-from unhang.facts.live.graph import Graph
 from unhang.model.live import Watch
-from unhang.rules.live.assess import Assessment, assess
+from unhang.rules.glance import Glance
 
 MOST_PLACES = 100_000
-FIRST_LOOK_S = 4.0  # From a counter's last move to the first pair of snapshots.
+FIRST_LOOK_S = 4.0  # At most, from a counter's last move to the first pair of snapshots.
 
 
+@dataclass(frozen=True)
 class Clocks:
-    def __init__(self) -> None:
-        self.began = self.moved_at = self.worked_at = time.monotonic()
-        self._places: set[tuple[object, ...]] = set()
-        self._was_quiet = False
+    """Immutable, so that a sample can be tried and then dropped for a deeper one."""
 
-    def moved(self, ago_s: float = 0.0) -> None:
+    began: float
+    moved_at: float
+    worked_at: float
+    places: frozenset[tuple[object, ...]] = frozenset()
+    was_quiet: bool = False
+
+    @classmethod
+    def start(cls, now: float) -> "Clocks":
+        return cls(now, now, now)
+
+    def after_move(self, now: float, ago_s: float = 0.0) -> "Clocks":
         """Nobody has looked at what happened since, so all but the last moments may have been work."""
-        now = time.monotonic()
-        self.moved_at, self.worked_at = now - ago_s, now - min(ago_s, FIRST_LOOK_S)
-        self._places.clear()
-        self._was_quiet = False
+        return Clocks(self.began, now - ago_s, now - min(ago_s, FIRST_LOOK_S))
 
-    def observe(self, watch: Watch) -> Assessment:
-        """Take a new pair of snapshots into account, and write the times into the watch."""
-        graph = Graph(watch)
-        seen = assess(graph)
+    def after_glance(self, now: float, seen: Glance) -> "Clocks":
+        if seen.moving:
+            return self.after_move(now)
+        has_room, worked_at = len(self.places) < MOST_PLACES, self.worked_at
         # A slow script that sleeps from line to line gets somewhere. A polling loop only comes back.
-        strayed = bool(self._places) and not seen.places <= self._places and len(self._places) < MOST_PLACES
-        if graph.is_moving:
-            self.moved()
-        elif not seen.is_quiet or strayed:
-            self.worked_at = time.monotonic()
-        elif not self._was_quiet:  # The quiet may have begun only just before these snapshots.
-            self.worked_at = max(self.worked_at, time.monotonic() - FIRST_LOOK_S)
-        self._was_quiet = seen.is_quiet
-        if len(self._places) < MOST_PLACES:
-            self._places |= seen.places
-        self.stamp(watch)
-        return seen
+        at_new_place = has_room and bool(self.places) and not seen.places <= self.places
+        if not seen.quiet or at_new_place:
+            worked_at = now
+        elif not self.was_quiet:  # The quiet may have begun only just before these snapshots.
+            worked_at = max(worked_at, now - FIRST_LOOK_S)
+        places = self.places | seen.places if has_room else self.places
+        return replace(self, worked_at=worked_at, places=places, was_quiet=seen.quiet)
 
-    def stamp(self, watch: Watch) -> None:
-        now = time.monotonic()
-        watch.watched_s, watch.still_s, watch.quiet_s = (
-            now - self.began,
-            now - self.moved_at,
-            now - self.worked_at,
-        )
+    def stamp(self, now: float, watch: Watch) -> None:
+        watch.watched_s = now - self.began
+        watch.still_s = now - self.moved_at
+        watch.quiet_s = now - self.worked_at

@@ -1,4 +1,4 @@
-"""Watches one node's part of a job: cheaply while it moves, closely once it does not."""
+"""Samples one node's part of a job: not at all while it moves, closely once it does not."""
 
 import os
 import socket
@@ -9,113 +9,119 @@ from unhang.collect.agents import Agents
 from unhang.collect.snapshot import Sampler
 from unhang.collect.system import system
 from unhang.diagnose.follow_up import follow_up
-from unhang.model.live import Node, Snapshot
+from unhang.diagnose.sampling import Pace, Sample
+from unhang.diagnose.schedule import PAIR_GAP_S, Schedule
+from unhang.diagnose.signs import IdleSign, SpinSign
+from unhang.diagnose.teardown import Teardown
+from unhang.model.bundle import Bundle
+from unhang.model.live import Node, Snapshot, Watch
+from unhang.model.report import Unavailable
 
-SUSPICIOUS_AFTER_S = 2.0
-CLOSE_INTERVAL_S = 1.5
-LONGEST_INTERVAL_S = 60.0
-CPU_SHARE = 0.004  # What sampling may cost while the job looks healthy.
-CREDIT_S = 0.6  # CPU time saved up for the moment when its behaviour changes.
-MOST_COST_S = 1.0  # If the job ends during a sample, all its CPU time is added to ours.
-BUSY_SHARE = 0.05
+TICK_S, SHORTEST_TICK_S = 1.0, 0.05
 
 
 class Watcher:
-    def __init__(self, pids: Callable[[], list[int]], root: int, agents: Agents | None = None) -> None:
-        self.pids = pids
-        self.agents = agents
-        self.sampler = Sampler(agents)
+    """The monitor's source of samples on one machine. It writes them into the bundle that it is given."""
+
+    def __init__(
+        self, bundle: Bundle, pids: Callable[[], list[int]], root: int, agents: Agents | None = None
+    ) -> None:
+        self.bundle, self.pids, self.agents = bundle, pids, agents
         self.node = Node(host=socket.gethostname(), system=system.name, root=root)
+        self.watch = bundle.watch = Watch(nodes=[self.node])
+        self.pace = Pace()
+        self.faults: dict[str, Unavailable] = {}  # Added to what the last sample could not read.
         self.output_bytes: Callable[[], int] = lambda: 0
+        self._sampler = Sampler(agents)
+        self._schedule = Schedule(time.monotonic())
+        self._idle, self._spin = IdleSign(), SpinSign()
+        self._teardown = Teardown()
         self._oom_kills_before = system.oom_kills()
-        self._moved_at = self._sampled_at = self._looked_at = time.monotonic()
-        self._cpu: dict[int, float] = {}
-        self._busy: set[int] = set()
-        self._gone_idle = False
-        self._cost_s = 0.0
-        self._credit_s = CREDIT_S
-        self._calm_samples = 0
-        self._before_failure: tuple[Snapshot, Snapshot] | None = None
+        self._has_moved = self._last_was_deep = False
+
+    @property
+    def failures(self) -> int:
+        return self._teardown.failures
+
+    @property
+    def tick_s(self) -> float:
+        """How long to wait before the next call."""
+        now = time.monotonic()
+        return min(max(self._schedule.due_at(now) - now, SHORTEST_TICK_S), TICK_S)
 
     def poll(self) -> bool:
-        """Whether a counter has moved. Snapshots from before that are of no use."""
-        moved = self.agents.refresh() if self.agents else False
-        if moved:
-            self.forget()
+        self._read_counters()
+        moved, self._has_moved = self._has_moved, False
         return moved
 
-    def forget(self) -> None:
-        self.node.before = self.node.after = self._before_failure = None
-        self._moved_at, self._calm_samples = time.monotonic(), 0
-        self._cpu.clear()
+    def sample(self) -> Sample | None:
+        return self.take(self.pace.deep) if self.pace.at_once or self._is_due() else None
 
-    def is_due(self, quiet: bool) -> bool:
-        """Whether to sample now. Call it at each tick; `quiet` says that nobody worked at the last sample."""
-        now = time.monotonic()
-        if now - self._moved_at < SUSPICIOUS_AFTER_S:
-            return False
-        self._look_at_cpu(now)
-        self._gone_idle &= not quiet  # A burst of work in a quiet spell must show in the next pair.
-        waited = now - self._sampled_at
-        if waited < CLOSE_INTERVAL_S:
-            return False
-        if self.node.before is None and self.node.after is not None:
-            return True
-        if quiet and now - self._moved_at < LONGEST_INTERVAL_S * 2:
-            return waited >= min(max(CLOSE_INTERVAL_S, (now - self._moved_at) / 20), 5)
-        urgent = self._gone_idle or self.node.after is None
-        if urgent and (self._credit_s > 0 or not self._busy):
-            return self._credit_s > -CREDIT_S or waited >= 5
-        backoff = CLOSE_INTERVAL_S * 2 ** min(self._calm_samples, 2)
-        return waited >= min(max(backoff, self._cost_s / CPU_SHARE), LONGEST_INTERVAL_S)
-
-    def sample(self, deep: bool = False) -> None:
-        cpu_before = sum(os.times()[:4])
+    def take(self, deep: bool = False) -> Sample | None:
+        """Sample now. None until there are two snapshots, with no counter moved between them."""
+        node, cpu_before = self.node, sum(os.times()[:4])
         snapshot = self._snapshot(deep)
-        # One long interval would average a fresh hang with the work before it.
-        fresh_start = (
-            self._gone_idle and self.node.after is not None and snapshot.clock - self.node.after.clock > 4
-        )
-        if not deep:
-            self.node.before = None if fresh_start else self.node.after
-        self.node.after = snapshot
-        if self.node.before and not self._has_failed():
-            self._before_failure = (self.node.before, snapshot)
-        self._sampled_at, self._gone_idle = time.monotonic(), False
-        self._cost_s = min(max(sum(os.times()[:4]) - cpu_before, 0.005), MOST_COST_S)
-        self._credit_s -= self._cost_s
-        self._calm_samples += 1
+        # A deep sample takes the place of the shallow one that led to it.
+        is_soon = node.after is not None and snapshot.clock - node.after.clock < PAIR_GAP_S
+        replaces_last = deep and node.before is not None and (is_soon or not self._last_was_deep)
+        node.before, node.after = node.before if replaces_last else node.after, snapshot
+        self._last_was_deep = deep
+        self._schedule.note_sample(snapshot.clock, sum(os.times()[:4]) - cpu_before, replaces_last)
+        self._read_counters()
+        if node.before is None:
+            return None
+        self._spin.note_pair(node.before, snapshot)
+        self._teardown.offer(node.before, snapshot, deep)
+        return Sample(self.evidence(), deep)
 
-    def evidence(self) -> Node:
-        if self._before_failure and system.cpu_s(self.node.root) is None:
-            # After a timeout, what matters is where everyone was while they still waited.
-            self.node.before, self.node.after = self._before_failure
+    def forget(self, ago_s: float = 0.0) -> None:
+        """Drop the snapshots, which are of no use after a move."""
+        self.node.before = self.node.after = None
+        self._schedule.note_move(time.monotonic() - ago_s)
+        self._idle, self._spin = IdleSign(), SpinSign()
+
+    def evidence(self) -> Bundle:
         if self.agents:
             self.node.departed = list(self.agents.departed)
         self.node.oom_kills = system.oom_kills() - self._oom_kills_before
-        return self.node
+        self.bundle.unavailable = [*self._sampler.unavailable.values(), *self.faults.values()]
+        return self.bundle
 
-    def _has_failed(self) -> bool:
+    def final_evidence(self) -> Bundle:
+        """For a job that has ended: with the last snapshots from before it began to die."""
+        if self._teardown.pair and (self.failures or self.node.after):
+            self.node.before, self.node.after = self._teardown.pair
+        return self.evidence()
+
+    def _read_counters(self) -> None:
         if self.agents is None:
+            return
+        moved = self.agents.refresh()
+        alive = list(self.agents.alive.values())
+        if self._teardown.update(time.monotonic(), alive, self.agents.departed, moved) or moved:
+            # The pause counts from when the agents wrote, which may be a whole tick before we read.
+            ago_s = min((time.time() - agent.written for agent in alive), default=0.0)
+            self.forget(min(max(ago_s, 0.0), TICK_S))
+            self._has_moved = True
+
+    def _is_due(self) -> bool:
+        schedule, now = self._schedule, time.monotonic()
+        if now < schedule.suspicious_at:
             return False
-        since = self.node.before.wall if self.node.before else 0
-        agents = [*self.agents.alive.values(), *self.agents.departed]
-        return any(agent.error and agent.error.at >= since - LONGEST_INTERVAL_S for agent in agents)
+        schedule.note_pace(now, self.pace)
+        if self._idle.is_due(now) and self._idle.look(now, self.pids()):
+            schedule.note_sign(now, strong=not self._idle.busy)
+        is_put_off = schedule.due_at(now) > now + PAIR_GAP_S and now >= schedule.unusual_at
+        may_spin = is_put_off and not self.pace.quiet and self._spin.is_due(now)
+        if may_spin and self.agents and self._spin.look(now, self.agents):
+            schedule.note_sign(now, strong=True)
+        return now >= schedule.due_at(now)
 
     def _snapshot(self, deep: bool) -> Snapshot:
-        snapshot = self.sampler.take(self.pids(), deep)
+        snapshot = self._sampler.take(self.pids(), deep)
         snapshot.output_bytes = self.output_bytes()
         try:
-            follow_up(self.sampler, snapshot)
+            follow_up(self._sampler, snapshot)
         except Exception as error:
-            self.sampler.note("follow-up", error)
+            self._sampler.note("follow-up", error)
         return snapshot
-
-    def _look_at_cpu(self, now: float) -> None:
-        """A process that stops computing is the cheapest sign that something has changed."""
-        seconds, self._looked_at = now - self._looked_at, now
-        self._credit_s = min(self._credit_s + seconds * CPU_SHARE, CREDIT_S)
-        cpu = {pid: used for pid in self.pids() if (used := system.cpu_s(pid)) is not None}
-        busy = {pid for pid, used in cpu.items() if used - self._cpu.get(pid, used) > BUSY_SHARE * seconds}
-        self._gone_idle |= bool(self._busy - busy)
-        self._cpu, self._busy = cpu, busy

@@ -27,7 +27,7 @@ NEED_TRAINING = ("p2p-broken", "nccl-known-bug", "shm-too-small")
 
 @dataclass
 class AppliedRepair:
-    """A repair that has been applied."""
+    """A repair from the moment that it is chosen, with what is needed to tell whether it worked."""
 
     plan: Plan
     finding: Finding

@@ -10,9 +10,9 @@ from unhang.model.report import JobState, Report
 from unhang.repair.plan import Launch
 from unhang.supervise.attempt import STOPPED, Attempt, AttemptResult
 from unhang.supervise.fixing import AppliedRepair, Fixer
-from unhang.supervise.session import watch
 from unhang.supervise.settings import Audience, Settings
 from unhang.supervise.signals import Signals
+from unhang.supervise.watching import watch
 
 
 class Relauncher:
@@ -57,12 +57,12 @@ class Relauncher:
         attempt = Attempt(launch.argv, env, folder, self.settings, self.audience, self.signals)
         attempt.bundle.job.attempt, attempt.bundle.repairs = number, self.fixer.repairs
         attempt.wants_stop = lambda report: self._wants_stop(report, attempt)
-        attempt.veto = lambda agents: self._tick(agents, number)
+        attempt.reason_to_abort = lambda agents: self._tick(agents, number)
         if number > 1:  # Else the report's file would go on saying that the job hangs.
             self._announce(number, "The job has been launched again.")
         result = watch(attempt)
         if result is None:
-            return attempt.processes.status or 0
+            return attempt.status
         if self.signals.ending:
             self.fixer.abandon("the job was ended before that could be checked")
         elif result.spans_nodes:
@@ -86,7 +86,7 @@ class Relauncher:
 
     def _wants_stop(self, report: Report, attempt: Attempt) -> bool:
         self._next_repair = self._weigh(report, attempt, ended=False)
-        if self._next_repair and self._next_repair.finding.confidence != "proven" and not self._said_when:
+        if self._next_repair and not report.certain and not self._said_when:
             self._said_when = True
             wait = f"{self.settings.stop_after_s:g} s (--stall-after)"
             self.audience.tell(

@@ -8,10 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from unhang.model.report import Report
-from unhang.supervise.attempt import Attempt, AttemptResult
+from unhang.supervise.attempt import Attempt
 from unhang.supervise.process_tree import LaunchError
 from unhang.supervise.settings import Audience, Settings
 from unhang.supervise.signals import Signals
+from unhang.supervise.watching import watch
 
 
 def supervise(argv: list[str], settings: Settings, audience: Audience) -> int:
@@ -33,7 +34,7 @@ def _supervise(argv: list[str], settings: Settings, audience: Audience) -> int:
         audience.prepare = lambda report: _advise(report, argv, env, attempt)
         result = watch(attempt)
         if result is None:
-            return attempt.processes.status or 0
+            return attempt.status
         audience.deliver(result.report, result.aloud)
         return result.status
     except LaunchError as error:
@@ -43,16 +44,6 @@ def _supervise(argv: list[str], settings: Settings, audience: Audience) -> int:
         signals.close()
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def watch(attempt: Attempt) -> AttemptResult | None:
-    """None after a fault of our own: whatever has gone wrong, the job runs on and its status is told."""
-    try:
-        return attempt.watch()
-    except Exception as error:
-        attempt.audience.tell(f"no longer watching, after an internal error: {error!r}")
-        attempt.processes.ended.wait()
-        return None
 
 
 def _advise(report: Report, argv: list[str], env: dict[str, str], attempt: Attempt) -> None:

@@ -1,5 +1,7 @@
 """What the user asked of a run, and who is told about it."""
 
+import os
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -44,12 +46,25 @@ class Audience:
     prepare: Callable[[Report], None] = lambda _: None  # Adds to a report before anyone gets it.
 
     def tell(self, line: str) -> None:
-        _safely(partial(self.say, line))
+        # Where a line cannot be said, neither can that be.
+        with suppress(Exception):
+            within(DELIVERY_TIMEOUT_S, partial(self.say, line))
 
     def deliver(self, report: Report, aloud: bool) -> None:
         notifiers = [] if self.follows else self.notifiers
         for listener in [self._prepare, *self.listeners, *notifiers, *([self.show] if aloud else [])]:
-            _safely(partial(listener, report))
+            # A blocked terminal, a dead mount or a faulty renderer must not end the watch.
+            try:
+                within(DELIVERY_TIMEOUT_S, partial(listener, report))
+            except Exception as error:
+                self._tell_failure(error)
+
+    def _tell_failure(self, error: Exception) -> None:
+        line = f"a report was not delivered in full: {error!r}"
+        if os.environ.get("UNHANG_DEBUG"):
+            self.tell(f"{line}\n{traceback.format_exc().rstrip()}")
+        else:
+            self.tell(f"{line}; UNHANG_DEBUG=1 shows where")
 
     def _prepare(self, report: Report) -> None:
         fixes, notes = list(report.findings[0].fixes) if report.findings else [], len(report.notes)
@@ -58,9 +73,3 @@ class Audience:
             from unhang.diagnose.store import keep_advice
 
             keep_advice(Path(report.bundle), Advice(report.findings[0].fixes, report.notes[notes:]))
-
-
-def _safely(action: Callable[[], object]) -> None:
-    """A blocked terminal, a dead mount or a faulty renderer must not end the watch."""
-    with suppress(Exception):
-        within(DELIVERY_TIMEOUT_S, action)

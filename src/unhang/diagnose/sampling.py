@@ -1,0 +1,37 @@
+"""What the monitor asks of whatever takes its samples: one node's watcher, or a cluster's rounds."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from unhang.model.bundle import Bundle
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How closely to look."""
+
+    quiet: bool = False  # Nobody who is awaited worked at the last sample.
+    deep: bool = False  # Read the recorded calls too, which asks CUDA and takes torch's locks.
+    at_once: bool = False  # A verdict waits for this sample.
+    alarmed: bool = False
+
+
+@dataclass(frozen=True)
+class Sample:
+    bundle: Bundle  # Its watch has two snapshots of each running node, with no counter moved between them.
+    deep: bool = False
+    moved_ago_s: float | None = None  # Set where the source could not see all moves since its last sample.
+
+
+class SampleSource(Protocol):
+    pace: Pace  # Set by the monitor.
+
+    @property
+    def failures(self) -> int:
+        """How many signs there are that the job is dying. It returns to 0 if the job runs on."""
+
+    def poll(self) -> bool:
+        """Whether the job has moved since the last call."""
+
+    def sample(self) -> Sample | None:
+        """None unless one is due, and the job has stayed still while it was taken."""
