@@ -5,7 +5,7 @@ a stack of 42 frames and 40 recorded collectives. All wait in an all_reduce, but
 broadcast. Each node's evidence is cut down as its supervisor would do, and written to a real folder.
 
 What is timed, in a process of its own, is the real path of the leader: it reads every node's files,
-joins them, runs the rules for the clocks and for the verdict, and renders the report. Saving the bundle is timed apart.
+joins them, runs the rules twice, and renders the report. Saving the bundle is timed apart.
 The file operations are counted by running the real exchange for all nodes of a job that moves.
 
     python bench/bench_cluster.py [NODES...]

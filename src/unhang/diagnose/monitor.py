@@ -168,7 +168,8 @@ class Monitor:
         elif report.status not in ALARMING and not self.is_dying:
             if not seen.quiet:
                 self._note_resumed(self._clock())
-            if report.status == "busy" and any(row.waits_for_ranks for row in report.processes):
+            is_waiting = report.status == "busy" and any(row.waits_for_ranks for row in report.processes)
+            if is_waiting and self.alarm is None:
                 events.append(LongWait(report, overdue=watch.still_s >= watch.stall_after_s))
         if stop := self._stop_event(report, watch):
             events.append(stop)

@@ -41,7 +41,7 @@ def supervisor_for(attempt: Attempt) -> Supervisor:
 
 
 class ClusterSupervisor(Supervisor):
-    """`monitor` judges this node while no leader can. `_job_monitor` judges all nodes while this one leads."""
+    """`monitor` judges this node while no leader can. `_job_monitor` judges all while this one leads."""
 
     def __init__(self, attempt: Attempt, member: Member, placement: Placement) -> None:
         super().__init__(attempt)
