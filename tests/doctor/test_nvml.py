@@ -12,18 +12,23 @@ from unhang.collect.gpus import read_nvml
 from unhang.collect.machine.hardware import read_hardware
 from unhang.collect.machine.root import Root
 from unhang.diagnose.doctor import inspect
+from unhang.model.bundle import Bundle
 from unhang.model.gpu import Nccl
 from unhang.model.machine import UNLIMITED, Host, Machine, Python
-from unhang.model.bundle import Bundle
-from unhang.rules.verdict import judge
+from unhang.rules.verdict import judge as judge_bundle
 
 
 @pytest.fixture
 def judge(tmp_path):
     def run(gpus=(m.A6000,) * 2, timeout_s=60, **options):
         root = m.sysroot(tmp_path / "root", gpus, **{"iommu": None, **options})
-        return examine(
-            Machine(host="rig", hardware=read_hardware(Root(str(root))), nvml=read_nvml(timeout_s))
+        return judge_bundle(
+            Bundle(
+                command="doctor",
+                machines=[
+                    Machine(host="rig", hardware=read_hardware(Root(str(root))), nvml=read_nvml(timeout_s))
+                ],
+            )
         )
 
     return run
@@ -101,4 +106,4 @@ def test_an_unlimited_stack_matters_only_where_nvlink_spans_nodes(nvml, tmp_path
         python=Python(executable="python", nccl=Nccl(version="2.27.5")),
         nvml=read_nvml(60),
     )
-    assert causes(examine(machine)) == expected
+    assert causes(judge_bundle(Bundle(command="doctor", machines=[machine]))) == expected

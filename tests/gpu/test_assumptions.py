@@ -9,7 +9,7 @@ import pytest
 from tests.gpu.machine import ONE_GPU, OWN_JOBS, ThisMachine, save
 from tests.support.harness import Lab, wait_for
 from unhang.collect.gpus import read_nvml
-from unhang.facts.gpu import IDLE_LOAD, SPIN_LOAD, computes
+from unhang.facts.job.gpus import IDLE_LOAD, SPIN_LOAD, computes
 from unhang.facts.machine.visible import select
 
 pytestmark = pytest.mark.gpu

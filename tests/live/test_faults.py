@@ -83,8 +83,7 @@ def test_a_bundle_is_private_holds_no_secret_and_repeats_the_verdict(lab):
         ("import unhang.collect.system as s; s.system.sockets = fail", "sockets"),
         ("import unhang.diagnose.watcher as w; w.follow_up = fail", "follow-up"),
         (
-            "import sys, unhang.rules.live; a = "
-            "sys.modules['unhang.rules.live.assess']; a.RULES = (fail, *a.RULES)",
+            "import unhang.rules.registry as r; r.STALL_RULES = (fail, *r.STALL_RULES)",
             "rule fail",
         ),
     ],

@@ -2,7 +2,7 @@
 
     unhang-UID/KEY/lead              who leads, and the round that it asks evidence for
     unhang-UID/KEY/RUN/verdict       the leader's latest verdict
-    unhang-UID/KEY/RUN/ID.card       a supervisor's heartbeat
+    unhang-UID/KEY/RUN/ID.heartbeat  a supervisor's heartbeat
     unhang-UID/KEY/RUN/ID.evidence   its answer to a round
 
 KEY comes from Slurm's step, or else from the rendezvous. RUN keeps a launch apart from earlier ones.
@@ -16,21 +16,23 @@ from typing import Literal
 
 from msgspec import Struct
 
+from unhang.cluster.slurm import placement_of
 from unhang.model.bundle import Bundle
-from unhang.model.cluster import Launch, Member
+from unhang.model.cluster import LaunchOptions, Member
 from unhang.model.ranks import unpack
 from unhang.model.report import Report
 
-DEEP = "+"  # Ends the name of a round that asks for a new, close look.
+DEEP = "+"  # Ends the name of a round that asks for a new, deep sample.
 LAST = "end"  # The round of an answer that holds for ever.
 State = Literal["moving", "still", "ended"]
 
 
-class Card(Struct, kw_only=True, omit_defaults=True):
+class Heartbeat(Struct, kw_only=True, omit_defaults=True):
     member: Member
     beat: int = 0
     state: State = "still"
     moves: int = 0  # Changes whenever the node has moved.
+    failures: int = 0  # Signs that its part of the job is dying.
     answered: str = ""
     alone: bool = False  # Its processes turned out to be a whole job by themselves.
     left: bool = False  # It will read nothing more.
@@ -41,7 +43,7 @@ class Answer(Struct, kw_only=True, omit_defaults=True):
     bundle: Bundle
 
 
-class Lead(Struct, kw_only=True, omit_defaults=True):
+class LeaderHeartbeat(Struct, kw_only=True, omit_defaults=True):
     run: str
     leader: str
     beat: int = 0
@@ -52,10 +54,10 @@ class Lead(Struct, kw_only=True, omit_defaults=True):
     over: bool = False  # The job ran and has ended here, so a newcomer belongs to the next launch.
     moved_to: str = ""  # Another key.
     member: Member | None = None  # The leader's own, where other groups may need it.
-    short: list[Member] = []  # Who is here, while part of the job is not.
+    incomplete: list[Member] = []  # Who is here, while part of the job is not.
 
 
-class Verdict(Struct, kw_only=True, omit_defaults=True):
+class SharedVerdict(Struct, kw_only=True, omit_defaults=True):
     id: str
     report: Report
     host: str = ""  # Where it is printed.
@@ -65,13 +67,15 @@ class Verdict(Struct, kw_only=True, omit_defaults=True):
     ended: list[str] = []
 
 
+def is_deep(round: str) -> bool:
+    return round.endswith(DEEP)
+
+
 def home_key(member: Member, env: Mapping[str, str], attempt: int) -> str:
-    step, launch = member.step, member.launch or Launch()
-    job = f"slurm-{step.job}.{step.restarts}" if step else "job"
-    if step and step.tasks > 1:
-        # Job ids repeat between clusters, and after a controller's reset.
-        origin = _digest(env.get("SLURM_CLUSTER_NAME"), env.get("SLURM_SRUN_COMM_PORT"))
-        return f"{job}-step-{step.step}-{origin}-{attempt}"
+    placement, launch = placement_of(member, env), member.launch or LaunchOptions()
+    job = placement.job or "job"
+    if placement.launch:
+        return f"{job}-{placement.launch}-{attempt}"
     meeting = (launch.address, launch.port, launch.run_id) if launch.address else (launch.program,)
     return f"{job}-{_digest(*meeting)}-{attempt}"
 
@@ -101,7 +105,7 @@ def is_part(member: Member) -> bool:
 
 def belong_together(ours: Sequence[Member], theirs: Sequence[Member]) -> bool:
     """Whether two incomplete groups, which name the rendezvous differently, are one job."""
-    one, other = ours[0].launch or Launch(), theirs[0].launch or Launch()
+    one, other = ours[0].launch or LaunchOptions(), theirs[0].launch or LaunchOptions()
     both = [*ours, *theirs]
     places = [m.launch.node_rank for m in both if m.launch and m.launch.node_rank is not None]
     clash = (
