@@ -21,6 +21,7 @@ class DumpEntry(Struct, kw_only=True, omit_defaults=True, gc=False):
     dtypes: tuple[str, ...] = ()
     created: float = 0.0  # The node's wall clock.
     timeout_s: float = 0.0
+    nth: int = 0  # Of a send or receive: its count with that peer, that way. 0 once the ring has wrapped.
     stack: int | None = None  # An index into the dump's stacks.
 
 
@@ -40,6 +41,7 @@ class RecorderDump(Struct, kw_only=True, omit_defaults=True, gc=False):
     backend: str = ""  # Unknown where there is no entry.
     library: str = ""  # NCCL's version.
     backlog: bool = False  # Its counters show unfinished work.
+    from_the_start: bool = False  # No entry had been dropped from the recorder's ring.
     groups: tuple[DumpGroup, ...] = ()
     entries: tuple[DumpEntry, ...] = ()  # Unfinished ones, the last few and each group's last; oldest first.
     stacks: tuple[tuple[Location, ...], ...] = ()  # Innermost frame first.

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import lru_cache
 from typing import Any
 
@@ -32,11 +32,19 @@ def cut_down(raw: Raw, history: bool = False) -> RecorderDump:
         backend=backend,
         library=str(raw.get("comm_lib_version") or raw.get("nccl_version") or "")[:40],
         backlog=any(issued > done for issued, done in status.values()),
+        from_the_start=entries[-1].get("record_id") == len(entries) - 1 if entries else not status,
         groups=tuple(groups.values()),
     )
     unfinished = _unfinished_on_nccl(entries, status) if backend == "nccl" else _unfinished_on_gloo(entries)
     first = {entry["pg_id"]: entry for entry in reversed(unfinished)}
     chosen = [*unfinished[:MOST_UNFINISHED], *first.values(), *last.values(), *entries[-LAST_ENTRIES:]]
+    # An open batch may hold sends that have long been received. Only their counts tell which.
+    ways: dict[tuple[int, str], list[Raw]] = defaultdict(list)
+    if dump.from_the_start and any(group.has_p2p for group in groups.values()):
+        for each in (entry for entry in entries if entry.get("is_p2p")):
+            ways[each["pg_id"], each["profiling_name"]].append(each)
+    counts = {id(each): nth for way in ways.values() for nth, each in enumerate(way, 1)}
+    chosen += [way[-1] for way in ways.values()]
     for pg_id in last if history else ():
         chosen += [entry for entry in entries if entry["pg_id"] == pg_id][-HISTORY:]
     # Stacks are most of a dump, so only those that a verdict is apt to show are kept.
@@ -54,6 +62,7 @@ def cut_down(raw: Raw, history: bool = False) -> RecorderDump:
         if own is not None and peer is not None and group.members:
             dump.rank, peer = _nth(group.members, own), _nth(group.members, peer)
         entry = _entry(raw_entry, group.name, op, peer, id(raw_entry) not in open_ids)
+        entry.nth = counts.get(id(raw_entry), 0)
         if id(raw_entry) in with_stack and (frames := raw_entry.get("frames")):
             stack = tuple(_frame(f["filename"], f["line"], f["name"]) for f in frames[:MOST_FRAMES])
             entry.stack = stacks.setdefault(stack, len(stacks))

@@ -32,7 +32,7 @@ def _off_the_path(world: World, sides: Sides) -> Blame:
     asked = [side for side in sides if not side[0].by_torch]
     by_the_user = asked[0] if len(asked) == 1 else []
     if one.location == other.location:
-        return Blame([])
+        return Blame(by_the_user)
     # Calls of one size pair up with any other, so the ranks may have parted well before they stuck.
     earlier = first_divergence(one.group, one.seq or other.seq or 0) if one.group is other.group else []
     parted = [side[0] for side in earlier] if len(earlier) == 2 else [one, other]

@@ -88,7 +88,7 @@ def _ring(world: World) -> Hypothesis | None:
     # Calls of different groups block each other only if they are on one stream, which no record says.
     streams = WaitGraph(world.ranks, world.halted, own_streams)
     in_any_order = ring <= streams.deadlocked(held)
-    if not in_any_order and not world.watched and any(not world.ranks[n].open for n in waits.awaited):
+    if not in_any_order and waits.awaited - waits.blocked.keys() - waits.advanced:
         return None  # A rank that has stopped explains the waits with fewer assumptions.
     found, is_sure = _explain(world, sides, _cause_of_ring(world, calls))
     found.overrules = () if world.watched else ("rank-stalled",)
@@ -118,8 +118,14 @@ def _is_held_for_good(rank: Rank, streams: WaitGraph) -> bool:
         rank.recorded and (rank.inside or gpu_state(process) is not GpuState.UNKNOWN)
     ):
         return False  # It may be waiting for a long kernel.
+    if not streams.is_exact and any(len(batch) > 1 for batch in group_by(rank.open, _batch_of)):
+        return False  # The call of its batch that seems to be stuck may have been served.
     others = (thread for thread in (process.main, *process.user_threads) if thread is not wait.thread)
     return all(thread.syscall and thread.syscall.untimed for thread in others)
+
+
+def _batch_of(call: Call) -> object:
+    return (call.group, call.seq) if call.p2p else call
 
 
 def _could_be_sound(world: World, calls: list[Call], in_any_order: bool) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
-from unhang.facts.job.calls import Call, CallState, ProcessGroup, disagreeing, group_by
+from unhang.facts.job.calls import Call, CallState, ProcessGroup, disagreeing, group_by, minority
 from unhang.facts.job.ranks import Rank
 from unhang.facts.job.waits import passes
 
@@ -36,11 +36,14 @@ def clashes(groups: Iterable[ProcessGroup], has_failed: bool) -> list[Clash]:
 
 def _clashes_in(group: ProcessGroup, has_failed: bool) -> Iterator[Clash]:
     heads = [call for rank, seq in group.first_open.items() if (call := group.calls[seq].get(rank))]
-    gave_up = [call for call in heads if call.state is CallState.TIMED_OUT]
-    if len({call.seq for call in gave_up}) > 1:
-        # A watchdog that times out has a working GPU, so one rank's call was taken for another.
-        by_kind = group_by(gave_up, lambda call: call.kind)
-        yield Clash(by_kind if len(by_kind) > 1 else group_by(gave_up, lambda call: call.seq), blocks=True)
+    by_seq = group_by(heads if group.inferred else (), lambda call: call.seq)
+    if len(by_seq) > 1:
+        # A watchdog shows only each rank's oldest call. One rank left behind in the very call that the
+        # others go on making is unconfirmed. Any other difference means that they are out of step.
+        left_behind = (by_seq[0][0].seq or 0) > max(call.seq or 0 for call in minority(by_seq) or heads)
+        by_kind = group_by(heads, lambda call: call.kind)
+        if not left_behind or disagreeing(heads):
+            yield Clash(by_kind if len(by_kind) > 1 else by_seq, blocks=True)
     for seq in sorted(group.calls.keys() - group.batched):
         if not (sides := disagreeing(group.calls[seq].values())):
             continue
@@ -90,7 +93,7 @@ def unconfirmed(ranks: Ranks, groups: Iterable[ProcessGroup]) -> dict[int, Call]
     found: dict[int, Call] = {}
     for call in (call for rank in ranks.values() for call in rank.open):
         behind = call.seq is not None and call.seq <= reached.get(call.group, -1)
-        if behind and call.needs_everyone and call.state is not CallState.TIMED_OUT:
+        if behind and call.needs_everyone:
             found.setdefault(call.rank, call)
     return found
 
@@ -99,7 +102,7 @@ def unstarted(ranks: Ranks) -> dict[int, Call]:
     """Ranks whose GPU has not reached a call that their peers are running, with no other call before it."""
     heads = [rank.open[0] for rank in ranks.values() if rank.open and not rank.open[0].p2p]
     running = {(call.group, call.seq) for call in heads if call.state is CallState.STARTED}
-    return {c.rank: c for c in heads if (c.group, c.seq) in running and c.state is CallState.QUEUED}
+    return {c.rank: c for c in heads if (c.group, c.seq) in running and c.state is not CallState.STARTED}
 
 
 def laggards(ranks: Ranks, groups: Iterable[ProcessGroup]) -> dict[int, Laggard]:

@@ -24,7 +24,7 @@ _NOT_THE_KIND = re.compile(r"_|(?<=.)(base|into_tensor|tensor|coalesced|oop|barr
 # No rank can finish one of these before every member has begun it.
 _TOGETHER = ("allreduce", "allgather", "reducescatter", "barrier")
 # Every rank passes as much to these. It may differ in all_to_all, scatter and gather.
-_REDUCING, _COPYING = ("allreduce", "reduce", "reducescatter"), ("allgather", "broadcast")
+_REDUCING, _COPYING = ("allreduce", "reduce", "reducescatter", "coalesced"), ("allgather", "broadcast")
 _BYTES = {"Byte": 1, "Char": 1, "Half": 2, "BFloat16": 2, "Int": 4, "Float": 4, "Long": 8, "Double": 8}
 _BY_TORCH = ("torch/autograd", "torch/nn/", "/fsdp/")
 
@@ -93,6 +93,7 @@ class Call:
     stack: Stack = ()  # Where it was made.
     created: float = 0.0  # The node's wall clock.
     timeout_s: float = 0.0
+    nth: int = 0  # Of a send or receive: its count with that peer, that way.
     tag: str = ""  # What else an unnumbered call must share with its counterpart.
     provisional: bool = False  # Its thread has begun it, but it is not yet recorded, so cannot be compared.
     quote: Evidence | None = None  # The line of a log that shows it.
@@ -150,7 +151,7 @@ def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 def disagreeing(calls: Iterable[Call]) -> list[list[Call]]:
     """The sides into which the calls fall, compared as the backend does. Empty if none conflict."""
     alike = group_by(
-        (call for call in calls if not call.provisional), lambda call: (call.op, call.sizes, call.dtypes)
+        (call for call in calls if call.op and not call.provisional), lambda call: (call.op, call.sizes, call.dtypes)
     )
     if len(alike) < 2:
         return []

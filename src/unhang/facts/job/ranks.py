@@ -34,6 +34,7 @@ class Rank:
     open: list[Call] = field(default_factory=list)  # The unfinished part of that.
     issued: dict[ProcessGroup, int] = field(default_factory=dict)  # Its last collective in each group.
     recorded: bool = False  # Its calls are known, so one that is not among them was not made.
+    has_gaps: bool = False  # Its earliest calls are not, so its sends and receives cannot be counted.
     wait: Wait | None = None  # None where nothing shows what its Python does.
     inside: Call | None = None  # The call that its Python has not returned from.
     process: JobProcess | None = None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from unhang.facts.job.calls import DESTROY, Call, disagreeing
+from unhang.facts.job.calls import DESTROY, Call, ProcessGroup, disagreeing
 from unhang.facts.job.ranks import Presence, Rank
 
 
@@ -18,6 +18,7 @@ class MatchedCall:
     unknown: set[int] = field(default_factory=set)  # Ranks of whose calls there is no evidence.
     arrived: set[int] = field(default_factory=set)  # Ranks with nothing before it.
     clashes: bool = False  # Its calls disagree, so it never ends.
+    served: bool = False  # The peer has finished its side, so only the rest of its batch can hold it.
     over: bool = False
 
     @property
@@ -52,6 +53,7 @@ class WaitGraph:
     ) -> None:
         """Halted ranks get no further than they are."""
         self._ranks, self._matched = ranks, dict[Hashable, MatchedCall]()
+        self.is_exact = not any(rank.has_gaps for rank in ranks.values())
         plans = {number: self._plan(rank, lane) for number, rank in ranks.items() if rank.open}
         self._plans = {number: lanes for number, lanes in plans.items() if number not in halted}
         self.agreed: list[MatchedCall] = []  # Every party is in them alike, with nothing before.
@@ -111,7 +113,8 @@ class WaitGraph:
             elif call.p2p:
                 # A pair's numbers need not agree, since each counts its traffic with all peers. Order does.
                 way = (call.rank, call.peer) if call.op == "send" else (call.peer, call.rank)
-                nth = seen[call.group, way] = seen.get((call.group, way), 0) + 1
+                counted = call.nth if self.is_exact else 0
+                nth = seen[call.group, way] = counted or self._count(rank, call, seen.get((call.group, way)))
                 key = (call.group, way, nth, call.tag)
             elif call.seq is None:
                 key = (call.group, call.op, call.tag)
@@ -121,6 +124,10 @@ class WaitGraph:
                 lanes[lane(call)].append(step := [])
             step.append(matched)
         return {name: steps[::-1] for name, steps in lanes.items()}
+
+    def _count(self, rank: Rank, call: Call, previous: int | None) -> int:
+        """The number of a send or receive that has none of its own."""
+        return 1 + (previous or (_last_count(rank, call.group, call.op, call.peer) if self.is_exact else 0))
 
     def _play(self) -> None:
         first = {
@@ -136,7 +143,7 @@ class WaitGraph:
                 for each in plan[-1] if plan else ():
                     if number not in each.arrived and self._arrive(each, number):
                         ready.extend(each.calls)
-                        if all(each in first[party] for party in each.calls):
+                        if not each.served and all(each in first[party] for party in each.calls):
                             self.agreed.append(each)
 
     def _arrive(self, matched: MatchedCall, number: int) -> bool:
@@ -153,6 +160,9 @@ class WaitGraph:
         others = set(group.members).difference(matched.calls)
         if call.p2p and call.peer is not None:
             others = {call.peer} - matched.calls.keys() if group.complete or group.is_default else set()
+            peer, answer = self._ranks.get(call.peer), "recv" if call.op == "send" else "send"
+            if self.is_exact and others and peer and 0 < call.nth <= _last_count(peer, group, answer, call.rank):
+                others, matched.served = set(), True
         elif call.seq is not None and not call.p2p:
             others = {number for number in others if group.issued.get(number, -1) < call.seq}
             matched.clashes = call.seq not in group.batched and bool(disagreeing(matched.calls.values()))
@@ -161,6 +171,11 @@ class WaitGraph:
             seen = rank is not None and rank.presence is not Presence.SILENT
             shown = rank is not None and (rank.recorded or rank.is_elsewhere or call.seq is None)
             (matched.absent if seen and shown else matched.unknown).add(number)
+
+
+def _last_count(rank: Rank, group: ProcessGroup, op: str, peer: int | None) -> int:
+    alike = (c.nth for c in reversed(rank.calls) if c.nth and (c.group, c.op, c.peer) == (group, op, peer))
+    return next(alike, 0)
 
 
 def _awaited_by(matched: object) -> set[int]:

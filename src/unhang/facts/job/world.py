@@ -42,7 +42,7 @@ class World:
                     (n, 0) for n, rank in self.ranks.items() if rank.recorded and not rank.calls
                 )
             elif not group.complete:
-                group.members = frozenset(users[group])
+                group.members = group.members.union(users[group])
             if not self.watched and not group.inferred:
                 self.outdated |= anomalies.explain_leads(self.ranks, group)
 
@@ -70,7 +70,8 @@ class World:
 
     @cached_property
     def unconfirmed(self) -> dict[int, Call]:
-        return anomalies.unconfirmed(self.ranks, self.groups)
+        out_of_step = any(clash.blocks for clash in self.clashes)
+        return {} if out_of_step else anomalies.unconfirmed(self.ranks, self.groups)
 
     @cached_property
     def unstarted(self) -> dict[int, Call]:

@@ -39,9 +39,11 @@ def add_calls(
                 stack,
                 entry.created,
                 entry.timeout_s,
+                entry.nth,
             )
         )
     rank.recorded = True
+    rank.has_gaps |= backend != "gloo" and not dump.from_the_start
 
 
 @lru_cache(maxsize=4096)

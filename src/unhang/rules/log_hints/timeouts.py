@@ -39,7 +39,14 @@ def hints(job: Job) -> Iterator[Hypothesis]:
     yield from _still_working(logs, firsts[0], sorted(ends.sure or ends.maybe))
     yield from _last_words(logs, firsts[0], sorted(ends.sure))
     yield from _left_early(logs, firsts)
-    yield _bare(logs, firsts, ends)
+    # Where every rank is accounted for, and all are in matching calls, the program is not the suspect.
+    whole = [w for w in worlds if w.size_is_known and len(w.waiting) == w.size and not w.waits.stuck]
+    if not whole or at_start(logs):
+        yield _bare(logs, firsts, ends)
+    else:
+        causes = "transport-stalled collective-mismatch uneven-inputs slow-rank p2p-broken"
+        summary, evidence = "Every rank timed out in a call that its peers made too", [cite(firsts[0].hit)]
+        yield Hypothesis(causes, summary, evidence=evidence, strength=Strength.HINT, hung=True)
 
 
 def _unanswered(job: Job) -> Iterator[Hypothesis]:

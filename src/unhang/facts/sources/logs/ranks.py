@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from itertools import pairwise
 
 from unhang.facts.job.calls import DESTROY, JOIN, Call, CallState, ProcessGroup, ProcessGroups
 from unhang.facts.job.ranks import Presence, Rank, Source
@@ -25,7 +26,7 @@ def read(logs: ParsedLogs, groups: ProcessGroups) -> Iterator[World]:
         yield _from_watchdogs(logs, groups)
     calls = [(stack, wait) for stack in logs.main_threads if (wait := communication_in(stack))]
     if len(calls := [(stack, wait) for stack, wait in calls if stack.error or stack.is_picture]) > 1:
-        yield _from_stacks(calls)
+        yield _from_stacks(calls, logs.main_threads)
 
 
 def communication_in(stack: PrintedStack) -> Wait | None:
@@ -35,12 +36,15 @@ def communication_in(stack: PrintedStack) -> Wait | None:
     return Wait(WaitKind.BEHIND_CALLS, call="backward") if in_backward(stack.frames) else None
 
 
-def _from_stacks(calls: list[tuple[PrintedStack, Wait]]) -> World:
+def _from_stacks(calls: list[tuple[PrintedStack, Wait]], mains: list[PrintedStack]) -> World:
     world, group = World(Source.LOG, size_is_known=False), ProcessGroup("", "0", inferred=True)
     for stack, wait in calls:
         number = -1 - len(world.ranks) if stack.rank is None or stack.rank in world.ranks else stack.rank
         call = Call(number, group, None, wait.op or wait.call, stack=stack.frames, quote=cite_stack(stack))
         world.ranks[number] = Rank(number, Source.LOG, calls=[call], wait=wait)
+    away = [stack for stack in mains if stack.is_picture and stack.rank not in (None, *world.ranks)]
+    if len(away) == 1 and away[0].rank is not None and min(world.ranks) >= 0:
+        world.ranks[away[0].rank] = Rank(away[0].rank, Source.LOG, remark=cite_stack(away[0]).text)
     return world
 
 
@@ -52,6 +56,7 @@ def _from_watchdogs(logs: ParsedLogs, groups: ProcessGroups) -> World:
         is_default = is_global and (name == "0" or all(timeout.group in ("", "0") for timeout in members))
         group = groups.get("nccl", "0" if is_default else name or f"{first.group or '?'}.{index}")
         group.inferred, group.ambiguous = True, not _is_one_group(members, logs.timeouts)
+        group.members = group.members.union(_between(members))
         for timeout in members:
             number = timeout.who if is_global else timeout.rank
             number = -1 - len(world.ranks) if number is None or number in world.ranks else number
@@ -61,6 +66,14 @@ def _from_watchdogs(logs: ParsedLogs, groups: ProcessGroups) -> World:
     if min(world.ranks) >= 0:
         _add_the_others(world, logs, groups.get("nccl", "0"))
     return world
+
+
+def _between(timeouts: list[Timeout]) -> Iterator[int]:
+    """Members that printed nothing for this group, where the numbers of those that did leave no choice."""
+    seen = sorted((t.member, t.rank) for t in timeouts if t.member is not None and t.rank is not None)
+    for (member, rank), (next_member, next_rank) in pairwise([(-1, -1), *seen]):
+        if next_member - member == next_rank - rank:
+            yield from range(rank + 1, next_rank)
 
 
 def _call(number: int, group: ProcessGroup, timeout: Timeout) -> Call:
@@ -73,7 +86,7 @@ def _call(number: int, group: ProcessGroup, timeout: Timeout) -> Call:
         group,
         timeout.seq or 0,
         op,
-        CallState.TIMED_OUT,
+        CallState.STARTED if timeout.seq and timeout.started == timeout.seq else CallState.TIMED_OUT,
         sizes=(counts,) if counts else (),
         tag="batch" * is_batch,
         quote=cite(timeout.hit),

@@ -16,7 +16,7 @@ _WORK = (
     r"(?:, Timeout\(ms\)=(?P<ms>\d{1,12}))?"
 )
 _COUNTS = (
-    r"ast enqueued (?:NCCL )?work: (?P<enqueued>-?\d{1,20}), (?:last started (?:NCCL )?work: -?\d{1,20}"
+    r"ast enqueued (?:NCCL )?work: (?P<enqueued>-?\d{1,20}), (?:last started (?:NCCL )?work: (?P<started>-?\d{1,20})"
     r"(?: \([^()]{0,80}\))?, )?"
     r"last completed (?:NCCL )?work: (?P<completed>-?\d{1,20})"
 )
@@ -38,6 +38,7 @@ class Timeout(Struct, kw_only=True):
     size: str = ""
     timeout_s: float | None = None
     enqueued: int | None = None
+    started: int | None = None  # Counted only with TORCH_NCCL_ENABLE_TIMING.
     completed: int | None = None
     timed_out: bool = True  # Or it only answered another rank's call for a dump.
     is_waiting: bool = True
@@ -83,7 +84,7 @@ def read_timeouts(log: Log) -> list[Timeout]:
             old.hit, old.op, old.size, old.timeout_s = new.hit, new.op, new.size, new.timeout_s
         old.group, old.name = old.group or new.group, old.name or new.name
         if old.enqueued is None:
-            old.enqueued, old.completed = new.enqueued, new.completed
+            old.enqueued, old.started, old.completed = new.enqueued, new.started, new.completed
     return list(merged.values())
 
 
@@ -110,6 +111,7 @@ def _timeout(hit: Hit) -> Timeout:
     # Some releases print -1 as an unsigned number.
     counts = [int(found[name]) for name in ("enqueued", "completed")]
     timeout.enqueued, timeout.completed = (count if count < 1 << 62 else -1 for count in counts)
+    timeout.started = int(found["started"]) if "started" in found else None
     at = compiled(_AT).findall(lead)
     timeout.seq, timeout.timed_out = (int(at[-1]), True) if at else (None, False)
     timeout.is_waiting = timeout.timed_out or timeout.enqueued != timeout.completed or "local rank" in lead
