@@ -88,16 +88,29 @@ TABLE = {
     "a rank skipped to another group": Row(
         State(4, [0, 1, 2, 3]).wait([0, 1, 3], group=1).wait([2], line=11), "collective-mismatch", (2,)
     ),
+    "a send and its receive of different sizes": Row(
+        State(2).wait([0], "send", peer=1).wait([1], "recv", peer=0, size=6),
+        "collective-mismatch",
+        (),
+        NO_TIMEOUT,
+    ),
     "a ring of receives": Row(receives(3), "send-recv-deadlock"),
     # The watchdog does not yet know of a call that is still connecting.
     "a ring of receives that are still connecting": Row(
         receives(3, "connecting").host(range(3), RECV), "send-recv-deadlock", (), (*NO_TIMEOUT, "stacks")
     ),
+    # Only the script can tell a log's reader that no further rank exists.
     "all ranks in one call": Row(
-        State(4).wait(ALL), "transport-stalled", (), CALLS, ("likely", "possible", "possible")
+        State(4).print("WORLD_SIZE=4").wait(ALL),
+        "transport-stalled",
+        confidence=("likely", "possible", "possible"),
     ),
     "all ranks in the calls of two groups": Row(
-        grid().wait([0, 1, 2], group=1).wait([3, 4, 5], group=2).wait(range(6), line=11),
+        grid()
+        .print("WORLD_SIZE=6")
+        .wait([0, 1, 2], group=1)
+        .wait([3, 4, 5], group=2)
+        .wait(range(6), line=11),
         "transport-stalled",
         confidence=("likely", "possible", "possible"),
     ),

@@ -67,6 +67,7 @@ class State(Job):
         self.places = {}
         self.gpus = {}
         self.still_s = 90.0
+        self.printed = []  # The script's own lines, at the start of its log.
         self._packed = {}
 
     def host(self, ranks, place):
@@ -75,6 +76,10 @@ class State(Job):
 
     def gpu(self, ranks, activity):
         self.gpus |= dict.fromkeys(ranks, activity)
+        return self
+
+    def print(self, line):
+        self.printed.append(f"{line}\n")
         return self
 
     def place_of(self, rank):
@@ -116,7 +121,7 @@ def dumps(state, without=()):
 def watchdog(state, without=()):
     """The log up to the abort. Each group's watchdog reports its oldest open call, and then stops."""
     timed_out = [rank for rank in state.entries if state.open_work(rank)]
-    lines = []
+    lines = list(state.printed)
     for rank in _writers(state, without):
         oldest = {entry["pg_id"]: entry for entry in reversed(state.open_work(rank))}
         for entry in reversed(oldest.values()):

@@ -28,6 +28,8 @@ IN_BACKWARD = {
 SAME_ORDER = Fix(
     "Use the process groups in the same order on every rank, and pass the same group to each call."
 )
+SAME_SIZE = Fix("Receive into a tensor of the size that was sent. If that varies, send the shape first.")
+SYMPTOMS = ("transport-stalled",)  # A call that was made alike may queue behind one that was not.
 EVERY_RANK = Fix("Call new_group on every rank, in the same order, even on ranks that are not its members.")
 
 
@@ -37,7 +39,7 @@ def mismatches(world: World) -> Iterator[Hypothesis]:
     blocking = [clash for clash in clashes if clash.blocks]
     if blocking:
         yield _clash(world, min(blocking, key=lambda clash: len(clash.sides[0]) == len(clash.sides[1])))
-    elif found := _ring(world):
+    elif found := _unequal_transfers(world) or _ring(world):
         yield found
     elif clashes:
         yield _clash(world, clashes[0]).doubtful()
@@ -63,6 +65,21 @@ def _clash(world: World, clash: Clash) -> Hypothesis:
 
 def _is_on_its_way(rank: Rank) -> bool:
     return rank.process is not None and rank.is_elsewhere and not has_finished(rank)
+
+
+def _unequal_transfers(world: World) -> Hypothesis | None:
+    pairs = [each for each in world.waits.stuck if each.clashes and each.arrived == each.calls.keys()]
+    if not (pairs := [each.calls for each in pairs if each.call.p2p]):
+        return None
+    # A rank that differs from two peers is outvoted.
+    common = set.intersection(*map(set, pairs))
+    odd = [pairs[0][number] for number in common if len(common) == 1]
+    calls = sorted(pairs[0].values(), key=lambda call: call.op != "send")
+    summary = " while ".join(f"rank {call.rank} is in {arguments(call)}" for call in calls)
+    found = ddp.pinned_on(world, calls, odd, "collective-mismatch", f"{summary}, and the sizes differ")
+    found.evidence = [cite_calls(world.ranks[call.rank], [call]) for call in calls]
+    found.fixes, found.overrules = [SAME_SIZE], SYMPTOMS
+    return found.firm().doubtful(not world.waits.is_exact)
 
 
 def _ring(world: World) -> Hypothesis | None:
@@ -91,7 +108,7 @@ def _ring(world: World) -> Hypothesis | None:
     if not in_any_order and waits.awaited - waits.blocked.keys() - waits.advanced:
         return None  # A rank that has stopped explains the waits with fewer assumptions.
     found, is_sure = _explain(world, sides, _cause_of_ring(world, calls))
-    found.overrules = () if world.watched else ("rank-stalled",)
+    found.overrules += () if world.watched else ("rank-stalled",)
     for_good = [n for n in held if _is_held_for_good(world.ranks[n], streams)]
     found.proven(world.watched and ring <= streams.deadlocked(for_good), is_sure)
     found.despite_work = found.certain
@@ -156,6 +173,7 @@ def _explain(world: World, sides: Sides, cause: str) -> tuple[Hypothesis, bool]:
             f"They first part earlier, at call {first.seq} of {group_name(first.group)}: {'; '.join(said)}."
         )
         found.because("flight recorder", text).details["first_parting"] = str(first.seq)
+    found.overrules += SYMPTOMS
     return found.firm(), is_sure
 
 

@@ -19,7 +19,7 @@ IDLE, UNCONFIRMED, UNSTARTED, STOPPED, SILENT = "idle", "unconfirmed", "unstarte
 # Why such ranks stop, which their calls cannot tell.
 GUESSES = {
     "gpu-fault": ((UNCONFIRMED, UNSTARTED), "may have hit a CUDA error, or a kernel that never ends"),
-    "rank-crashed": ((SILENT, STOPPED, UNCONFIRMED), "may have crashed or been killed"),
+    "rank-crashed": ((SILENT, STOPPED), "may have crashed or been killed"),
     "node-unreachable": ((SILENT,), "may be on a machine that died"),
     "slow-rank": ((IDLE,), "may have been busy for longer than the timeout"),
     "collective-mismatch": ((IDLE,), "may have skipped the call"),
@@ -40,9 +40,8 @@ class Ends:
 
 
 def stalls(world: World) -> Iterator[Hypothesis]:
-    if any(
-        clash.blocks for clash in world.clashes
-    ):  # Ranks that are out of step can leave any other awaited.
+    # Ranks that are out of step can leave any other awaited.
+    if any(clash.blocks for clash in world.clashes):
         return
     ends = find_ends(world)
     if ends.outnumbered:
@@ -141,7 +140,8 @@ def _stalled(world: World, ranks: dict[int, str], strength: Strength) -> Hypothe
         others = len(waits.blocked.keys() - ranks.keys()) or len(held[0].calls)
         waiting = "1 other rank waits" if others == 1 else f"{others} other ranks wait"
         first = world.ranks[min(ranks)]
-        summary = f"{them} {first.remark if ranks.keys() <= world.missing else 'stopped'}, and {waiting} as a result"
+        did = first.remark if ranks.keys() <= world.missing else "stopped"
+        summary = f"{them} {did}, and {waiting} as a result"
     blamed = [rank.process for number in ranks if (rank := world.ranks.get(number)) and rank.process]
     found = Hypothesis("rank-stalled", summary, blamed, ranks=list(ranks), strength=strength)
     found.location = locate(blamed[0].wait.thread.frames) if blamed else None

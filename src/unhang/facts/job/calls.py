@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
@@ -151,7 +151,8 @@ def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 def disagreeing(calls: Iterable[Call]) -> list[list[Call]]:
     """The sides into which the calls fall, compared as the backend does. Empty if none conflict."""
     alike = group_by(
-        (call for call in calls if call.op and not call.provisional), lambda call: (call.op, call.sizes, call.dtypes)
+        (call for call in calls if call.op and not call.provisional),
+        lambda call: (call.op, call.sizes, call.dtypes),
     )
     if len(alike) < 2:
         return []
@@ -161,13 +162,22 @@ def disagreeing(calls: Iterable[Call]) -> list[list[Call]]:
     def signature(call: Call) -> Hashable:
         if not sized or call.kind not in _REDUCING + _COPYING:
             return call.kind
-        count, dtype = sum(map(prod, call.sizes)), call.dtypes[0] if typed else ""
-        if call.kind in _COPYING and dtype in _BYTES:  # These move bytes, whatever their type.
-            return call.kind, count * _BYTES[dtype]
-        return call.kind, count, dtype
+        return call.kind, _amount(call, typed, only_bytes=call.kind in _COPYING)
 
     sides = group_by((call for side in alike for call in side), signature)
     return sides if len(sides) > 1 else []
+
+
+def sizes_differ(pair: Collection[Call]) -> bool:
+    """Whether a send and its receive are known to be of different lengths."""
+    known = all(call.sizes and call.dtypes and call.dtypes[0] in _BYTES for call in pair)
+    return known and len({_amount(call, typed=True, only_bytes=True) for call in pair}) > 1
+
+
+def _amount(call: Call, typed: bool, only_bytes: bool) -> Hashable:
+    """NCCL is given a count and a type, and no shape. A call that only copies moves bytes of any type."""
+    count, dtype = sum(map(prod, call.sizes)), call.dtypes[0] if typed else ""
+    return count * _BYTES[dtype] if only_bytes and dtype in _BYTES else (count, dtype)
 
 
 def minority(sides: list[list[T]]) -> list[T]:

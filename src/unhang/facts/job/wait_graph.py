@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from unhang.facts.job.calls import DESTROY, Call, ProcessGroup, disagreeing
+from unhang.facts.job.calls import DESTROY, Call, ProcessGroup, disagreeing, sizes_differ
 from unhang.facts.job.ranks import Presence, Rank
 
 
@@ -38,7 +38,8 @@ Lane = Callable[[Call], Hashable]
 
 def one_stream(call: Call) -> Hashable:
     """NCCL's calls usually follow each other, whatever their group. Gloo's groups run side by side."""
-    return own_streams(call) if call.group.backend == "gloo" else None
+    unordered = call.group.backend == "gloo" or call.group.inferred  # A log does not keep the order.
+    return own_streams(call) if unordered else None
 
 
 def own_streams(call: Call) -> Hashable:
@@ -130,9 +131,7 @@ class WaitGraph:
         return 1 + (previous or (_last_count(rank, call.group, call.op, call.peer) if self.is_exact else 0))
 
     def _play(self) -> None:
-        first = {
-            n: {each for plan in lanes.values() for each in plan[-1]} for n, lanes in self._plans.items()
-        }
+        first = {n: [plan[-1] for plan in lanes.values()] for n, lanes in self._plans.items()}
         ready = list(self._plans)
         while ready:
             number = ready.pop()
@@ -143,8 +142,10 @@ class WaitGraph:
                 for each in plan[-1] if plan else ():
                     if number not in each.arrived and self._arrive(each, number):
                         ready.extend(each.calls)
-                        if not each.served and all(each in first[party] for party in each.calls):
-                            self.agreed.append(each)
+        # A batch shows as open until all of it has ended, so one that is partly stuck says nothing of the rest.
+        free = (step for steps in first.values() for step in steps if all(each.over for each in step))
+        heads = Counter(each for step in free for each in step if not each.served)
+        self.agreed = [each for each, count in heads.items() if count == len(each.calls)]
 
     def _arrive(self, matched: MatchedCall, number: int) -> bool:
         """Whether that completes the call."""
@@ -161,8 +162,14 @@ class WaitGraph:
         if call.p2p and call.peer is not None:
             others = {call.peer} - matched.calls.keys() if group.complete or group.is_default else set()
             peer, answer = self._ranks.get(call.peer), "recv" if call.op == "send" else "send"
-            if self.is_exact and others and peer and 0 < call.nth <= _last_count(peer, group, answer, call.rank):
+            if (
+                self.is_exact
+                and others
+                and peer
+                and 0 < call.nth <= _last_count(peer, group, answer, call.rank)
+            ):
                 others, matched.served = set(), True
+            matched.clashes = sizes_differ(matched.calls.values())
         elif call.seq is not None and not call.p2p:
             others = {number for number in others if group.issued.get(number, -1) < call.seq}
             matched.clashes = call.seq not in group.batched and bool(disagreeing(matched.calls.values()))

@@ -45,9 +45,13 @@ class ParsedLogs:
 
     @cached_property
     def first_timeouts(self) -> list[Timeout]:
-        """Each process's first, in the order of the text."""
-        firsts = {timeout.speaker: timeout for timeout in reversed(self.timeouts) if timeout.timed_out}
-        return sorted(firsts.values(), key=lambda timeout: timeout.line.index)
+        """Each process's first, and its first in each other named group, in the order of the text."""
+        firsts: dict[object, dict[str, Timeout]] = {}
+        for timeout in (timeout for timeout in self.timeouts if timeout.timed_out):
+            own = firsts.setdefault(timeout.speaker, {})
+            if not own or (timeout.name and timeout.rank is not None and "" not in own):
+                own.setdefault(timeout.name, timeout)
+        return sorted((each for own in firsts.values() for each in own.values()), key=lambda t: t.line.index)
 
     @cached_property
     def standing(self) -> list[PrintedStack]:

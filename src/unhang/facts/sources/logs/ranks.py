@@ -50,6 +50,7 @@ def _from_stacks(calls: list[tuple[PrintedStack, Wait]], mains: list[PrintedStac
 
 def _from_watchdogs(logs: ParsedLogs, groups: ProcessGroups) -> World:
     world, firsts = World(Source.LOG, size_is_known=bool(logs.setup.world_size)), logs.first_timeouts
+    speakers: dict[int, object] = {}
     for index, members in enumerate(_by_group(firsts)):
         is_global, first = _numbers_are_global(members), members[0]
         name = next((timeout.name.partition("(")[0] for timeout in members if timeout.name), "")
@@ -59,10 +60,11 @@ def _from_watchdogs(logs: ParsedLogs, groups: ProcessGroups) -> World:
         group.members = group.members.union(_between(members))
         for timeout in members:
             number = timeout.who if is_global else timeout.rank
-            number = -1 - len(world.ranks) if number is None or number in world.ranks else number
-            call = _call(number, group, timeout)
-            issued = {} if call.p2p else {group: timeout.seq or 0}
-            world.ranks[number] = Rank(number, Source.LOG, calls=[call], issued=issued, recorded=True)
+            if number is None or speakers.setdefault(number, timeout.speaker) != timeout.speaker:
+                number = -1 - len(world.ranks)
+            rank = world.ranks.setdefault(number, Rank(number, Source.LOG, recorded=True))
+            rank.calls.append(call := _call(number, group, timeout))
+            rank.issued |= {} if call.p2p else {group: timeout.seq or 0}
     if min(world.ranks) >= 0:
         _add_the_others(world, logs, groups.get("nccl", "0"))
     return world
@@ -105,7 +107,9 @@ def _add_the_others(world: World, logs: ParsedLogs, default: ProcessGroup) -> No
         world.ranks.setdefault(int(hit.details["rank"]), Rank(int(hit.details["rank"]), Source.LOG))
     printed = (line.rank for line in logs.log.lines if line.rank is not None)
     world.size = max(logs.setup.world_size, max([*printed, *world.ranks]) + 1)
-    if world.size - 1 == len(world.ranks) >= FEWEST_WITNESSES:
+    # A rank that is told to dump says so, whether or not it has timed out.
+    all_were_told = logs.log.has("Received a dump signal") and len(world.ranks) > 1
+    if world.size - 1 == len(world.ranks) and (all_were_told or len(world.ranks) >= FEWEST_WITNESSES):
         number = next(number for number in range(world.size) if number not in world.ranks)
         world.ranks[number] = Rank(number, Source.LOG, Presence.SILENT, remark="did not time out")
 
