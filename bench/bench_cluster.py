@@ -28,9 +28,9 @@ from unhang.cluster.slurm import placement_of
 from unhang.facts.trim import trim_for_sending
 from unhang.model.bundle import Bundle, encode
 from unhang.model.cluster import LaunchOptions, Member, SlurmStep
+from unhang.model.dumps import DumpEntry, DumpGroup, RecorderDump
 from unhang.model.live import (
     Agent,
-    Collective,
     Frame,
     Group,
     Node,
@@ -42,6 +42,7 @@ from unhang.model.live import (
     Watch,
 )
 from unhang.model.ranks import pack
+from unhang.model.report import Location
 from unhang.report.terminal import render
 from unhang.rules.glance import glance
 from unhang.rules.verdict import judge
@@ -76,7 +77,15 @@ def rank_processes(local, rank, nodes):
     pid, world = 100 + 10 * local, nodes * PER_NODE
     usual = stack("all_reduce", 40)
     call, frames = ("broadcast", stack("broadcast", 37)) if rank == culprit(nodes) else ("all_reduce", usual)
-    done = Collective("0", 0, "all_reduce", "nccl", sizes=[[8, 4096]], dtypes=["Float"], frames=usual)
+    done = DumpEntry(group="0", seq=0, op="all_reduce", sizes=((8, 4096),), dtypes=("Float",), stack=0)
+    entries = [replace(done, seq=seq) for seq in range(1, 40)]
+    dump = RecorderDump(
+        name="",
+        backend="nccl",
+        groups=(DumpGroup(name="0", members=((0, world, 1),), issued=40),),
+        entries=(*entries, replace(done, seq=40, op=call, finished=False, stack=1)),
+        stacks=tuple(tuple(Location(f.file, f.line, f.function) for f in each) for each in (usual, frames)),
+    )
     env = {"RANK": str(rank), "WORLD_SIZE": str(world), "MASTER_ADDR": "node0000", "MASTER_PORT": "29500"}
     env |= {
         "NCCL_IB_HCA": "mlx5",
@@ -95,8 +104,7 @@ def rank_processes(local, rank, nodes):
         groups=[Group("0", f"0-{world - 1}", "nccl", 40)],
         has_recorder=True,
         answered=1,
-        collectives=[replace(done, seq=seq) for seq in range(1, 40)]
-        + [replace(done, seq=40, op=call, finished=False, frames=frames)],
+        dumps=[dump],
     )
     threads = [Thread(pid, "MainThread", True, state="S", syscall=ASLEEP, wakes=9, frames=frames)]
     threads += [Thread(pid * 100 + n, "pt_nccl_watchdg" if n < 3 else "python", state="S") for n in range(23)]

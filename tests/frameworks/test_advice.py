@@ -2,10 +2,11 @@
 
 import pytest
 
+from unhang.facts.merge import build_job
 from unhang.model.bundle import Bundle
 from unhang.model.causes import CAUSES
 from unhang.model.causes.frameworks import FRAMEWORKS
-from unhang.model.frames import in_framework_step, locate
+from unhang.model.frames import locate
 from unhang.model.live import Agent, Frame, Node, Process, Snapshot, Thread, Watch
 from unhang.model.report import Finding, Fix
 from unhang.model.texts import Text
@@ -39,9 +40,9 @@ def job(*stacks, site=SITE):
 
 def advice(cause, bundle, *fixes):
     finding = Finding(cause=cause, confidence="likely", ranks=[0], summary="", fixes=list(map(Fix, fixes)))
-    tailor(finding, bundle)
+    tailor(finding, build_job(bundle), bundle.texts)
     once = list(finding.fixes)
-    tailor(finding, bundle)
+    tailor(finding, build_job(bundle), bundle.texts)
     assert finding.fixes == once
     return [fix.text for fix in once]
 
@@ -100,11 +101,3 @@ def test_a_log_names_its_framework_in_tracebacks(text, tailored):
 )
 def test_the_location_is_the_users_frame_or_else_the_frameworks_call(places, function):
     assert locate(stack(places)).function == function
-
-
-def test_a_step_is_told_from_the_end_of_an_epoch():
-    loop = "lightning/pytorch/loops/training_epoch_loop.py"
-    assert in_framework_step(stack([f"{loop}:advance", f"{loop}:run"]))
-    assert not in_framework_step(
-        stack([f"{loop}:on_advance_end", "lightning/pytorch/loops/fit_loop.py:advance"])
-    )

@@ -19,7 +19,7 @@ HANGS = [
     ("lightning", "checkpoint", 2, "collective-mismatch", [0], "trainer.save_checkpoint on every rank"),
     ("lightning", "unused", 2, "unused-parameters", [1], 'strategy="ddp_find_unused_parameters_true"'),
     ("accelerate", "gather", 2, "collective-mismatch", [0], "accelerator.gather"),
-    ("accelerate", "early_stop", 2, "uneven-inputs", [1], "set_trigger"),
+    ("accelerate", "early_stop", 2, "collective-mismatch", [1], "set_trigger"),
     ("accelerate", "prompt", 2, "waiting-for-input", [0], "main_process_first"),
     ("trainer", "evaluate", 2, "collective-mismatch", [0], "should_evaluate"),
     ("trainer", "worker", 2, "dataloader-stuck", [1], "dataloader_num_workers"),

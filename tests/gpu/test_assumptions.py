@@ -9,7 +9,7 @@ import pytest
 from tests.gpu.machine import ONE_GPU, OWN_JOBS, ThisMachine, save
 from tests.support.harness import Lab, wait_for
 from unhang.collect.gpus import read_nvml
-from unhang.facts.job.gpus import IDLE_LOAD, SPIN_LOAD, computes
+from unhang.facts.job.gpus import GpuState, state_of
 from unhang.facts.machine.visible import select
 
 pytestmark = pytest.mark.gpu
@@ -120,12 +120,12 @@ def test_only_the_closing_entry_of_a_batch_tells_whether_it_has_ended(scenes, sc
 
 
 def test_a_gpu_that_only_waits_shows_full_load_and_no_work(scenes):
-    assert all(gpu.load >= SPIN_LOAD and not computes(gpu) for gpu in scenes("item")["gpu"])
+    assert set(map(state_of, scenes("item")["gpu"])) == {GpuState.SPINNING}
 
 
 def test_a_gpu_that_computes_shows_it_in_memory_traffic_or_power(scenes):
-    assert all(map(computes, scenes("computing")["gpu"]))
+    assert set(map(state_of, scenes("computing")["gpu"])) == {GpuState.COMPUTING}
 
 
 def test_an_idle_gpu_shows_no_load(scenes):
-    assert all(gpu.load < IDLE_LOAD for gpu in scenes("idle")["gpu"])
+    assert set(map(state_of, scenes("idle")["gpu"])) == {GpuState.IDLE}

@@ -9,7 +9,7 @@ import pytest
 from tests.support.harness import Lab, torchrun, wait_for
 from unhang.diagnose.teardown import SETTLE_S, TEARDOWN_S, Teardown
 from unhang.model.bundle import decode
-from unhang.model.live import Agent, Collective, Process, Snapshot
+from unhang.model.live import Agent, Group, Process, Snapshot
 
 RANKS = [Agent(pid=10 + rank, rank=rank, started=1.0) for rank in range(2)]
 JOB = """
@@ -23,10 +23,10 @@ JOB = """
     """
 
 
-def pair(clock, silent=False, calls=()):
-    agent = Agent(pid=10, rank=0, collectives=list(calls))
+def pair(clock, silent=False, **fields):
+    agent = Agent(pid=10, rank=0, **fields)
     before = Snapshot(clock - 1, processes=[Process(10, agent=agent)])
-    return before, Snapshot(clock, processes=[Process(10, agent=agent, agent_silent=silent)])
+    return before, Snapshot(clock, wall=1000, processes=[Process(10, agent=agent, agent_silent=silent)])
 
 
 def waiting(deep=True, **options):
@@ -61,7 +61,7 @@ def test_a_pair_that_says_less_is_not_kept(kept_is_deep, silent, clock):
 
 
 def test_the_teardown_begins_when_an_open_call_times_out():
-    teardown = waiting(calls=[Collective("0", 1, "all_reduce", finished=False, timeout_s=20, age_s=12)])
+    teardown = waiting(nccl_open=True, moved=988, groups=[Group("0", "0-1", timeout_s=20)])
     teardown.update(12.9, RANKS, [], moved=False)
     assert teardown.failures == 0
     teardown.update(13, RANKS, [], moved=False)
@@ -98,7 +98,7 @@ def test_an_aborted_waiter_leaves_the_evidence_of_the_wait(stalled):
     node = bundle.watch.nodes[0]
     ranks = {p.agent.rank: p.agent for p in node.after.processes if p.agent and p.agent.rank is not None}
     assert (node.ended, node.before is not None, sorted(ranks), bundle.withdrawn) == (True, True, [0, 1], [])
-    assert not ranks[0].collectives[-1].finished
+    assert ranks[0].gloo_open
 
 
 def test_a_job_that_recovers_has_its_alarm_withdrawn(stalled):

@@ -54,8 +54,8 @@ class Teardown:
         if self.failures or (is_current and is_worse):
             return
         self.pair, self._pair_is_deep, self._moved_at = (before, after), deep, None
-        calls = [call for p in after.processes if p.agent for call in p.agent.collectives]
-        left_s = [call.timeout_s - call.age_s for call in calls if call.timeout_s and not call.finished]
+        agents = (process.agent for process in after.processes if process.agent and process.agent.nccl_open)
+        left_s = [timeout[0] for agent in agents if (timeout := agent.timeout(after.wall))]
         self._timeout_at = after.clock + min((left for left in left_s if left > 0), default=math.inf)
 
     def _reset(self) -> None:

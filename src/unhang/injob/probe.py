@@ -1,6 +1,6 @@
-"""One rung of `unhang doctor --probe`, run by the job's own Python (3.8 or later).
+"""One stage of `unhang doctor --probe`, run by the job's own Python (3.8 or later).
 
-Usage: probe.py RUNG [RANK WORLD BACKEND STORE]. It announces each step before it starts, so that the parent
+Usage: probe.py STAGE [RANK WORLD BACKEND STORE]. It announces each step before it starts, so that the parent
 can name the one that hangs. Every value is compared on the CPU: a broken link corrupts data with no error.
 """
 
@@ -174,7 +174,7 @@ def ddp(rank: int, world: int, device: str) -> None:
         expect(layer.weight.grad.round(), torch.full((1024, 1024), float(sum(range(world + 1)))))
 
 
-def main(rung: str, *arguments: str) -> None:
+def main(stage: str, *arguments: str) -> None:
     global torch
     with step("import torch", slow=True):
         import torch as module
@@ -182,13 +182,13 @@ def main(rung: str, *arguments: str) -> None:
 
         torch = module
         torch.set_num_threads(1)
-    if rung == "compute":
+    if stage == "compute":
         compute(expect_gpus="--expect-gpus" in arguments)
-    elif rung in ("copy", "comm"):
-        {"copy": copy, "comm": comm}[rung]()
+    elif stage in ("copy", "comm"):
+        {"copy": copy, "comm": comm}[stage]()
     else:
         rank, world = int(arguments[0]), int(arguments[1])
-        {"all_reduce": all_reduce, "ddp": ddp}[rung](rank, world, join(rank, world, *arguments[2:]))
+        {"all_reduce": all_reduce, "ddp": ddp}[stage](rank, world, join(rank, world, *arguments[2:]))
 
 
 def leave_with_parent() -> None:

@@ -11,6 +11,7 @@ from unhang.model.report import Location
 Stack = Sequence[Frame | Location]  # Innermost first.
 Place = TypeVar("Place", bound=Frame | Location)
 
+_NATIVE = r"\.(c|cc|cpp|h|so[.\d]*)$|^(\?\?)?$"
 _LIBRARY = re.compile(
     r"(site|dist)-packages/(?!unhang/injob/demos/)"
     r"|/lib(64)?/(python|pypy)\d[\d.]*t?/(?!site-packages/)"
@@ -23,7 +24,7 @@ _LIBRARY = re.compile(
     r"|accelerate|deepspeed|(pytorch_)?lightning|PIL|torch|torchvision|numpy)/"
     r"|^(threading|runpy|queue|selectors|socket|ssl|subprocess|warnings|contextlib|pdb|bdb|cmd)\.py$"
     r"|/python3[.\d]{0,4}/(?!site-packages/)|/(mini|ana)conda\d?/(envs/[^/]+/)?lib/(?!python)"
-    r"|\.(c|cc|cpp|h|so[.\d]*)$|^(\?\?)?$"  # Native code.
+    rf"|{_NATIVE}"
     # From a source checkout.
     r"|/(accelerate|torchmetrics|transformers)/src/(accelerate|torchmetrics|transformers)/"
     r"|/src/lightning/(fabric|pytorch)/"
@@ -55,7 +56,7 @@ def user_frame(stack: Sequence[Place]) -> Place | None:
 def own_frame(stack: Sequence[Place]) -> Place | None:
     """The user's frame; failing that, one in a framework; failing that, any."""
     script = (f for f in stack if f.file == "<string>" and not any("spawn_main" in g.function for g in stack))
-    framework = (f for f in stack if not is_plumbing(f.file) and f.file.endswith(".py"))
+    framework = (f for f in stack if not is_plumbing(f.file) and not re.search(_NATIVE, f.file))
     return user_frame(stack) or next(script, None) or next(framework, stack[0] if stack else None)
 
 

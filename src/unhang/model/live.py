@@ -134,6 +134,11 @@ class Agent(Record):
         issued = sum(group.issued or 0 for group in self.groups)
         return issued + self.nccl_progress + sum(self.counters.values())
 
+    def timeout(self, wall: float, group: str = "0") -> tuple[float, float] | None:
+        """What is left of the group's timeout, and all of it. It runs from the last call, or move."""
+        whole = next((each.timeout_s for each in self.groups if each.name == group), None)
+        return (whole - (wall - self.moved), whole) if whole and self.moved else None
+
 
 class Socket(Record):
     """A TCP socket."""

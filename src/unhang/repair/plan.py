@@ -10,7 +10,7 @@ from pathlib import Path
 
 from unhang.model.live import Agent, Process, Watch
 from unhang.model.report import Fix
-from unhang.repair.source import Source, read_source
+from unhang.repair.source import ScriptFacts, read_source
 
 
 class Refusal(Exception):
@@ -26,9 +26,6 @@ class JobCommand:
     in_job: set[str] = field(default_factory=set)  # Repairs that the agent carries out.
 
 
-Launch = JobCommand  # The name under which supervise imports it.
-
-
 @dataclass
 class Situation:
     launch: JobCommand
@@ -37,7 +34,7 @@ class Situation:
     has_agent: bool = True  # False where it has no folder to report to.
 
     @cached_property
-    def source(self) -> Source:
+    def source(self) -> ScriptFacts:
         return read_source(self.launch.argv, self.stack_files)
 
     @property

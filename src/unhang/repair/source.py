@@ -31,7 +31,7 @@ class SourceLine:
 
 
 @dataclass
-class Source:
+class ScriptFacts:
     sets: dict[str, SourceLine] = field(default_factory=dict)  # Variables that it sets whatever they were.
     ports: dict[int, SourceLine] = field(default_factory=dict)  # Rendezvous ports written into it.
     copies: SourceLine | None = None  # A call that copies between GPUs outside NCCL.
@@ -39,7 +39,7 @@ class Source:
     shell_words: list[str] = field(default_factory=list)  # Of the shell scripts that start the job.
 
 
-def read_source(argv: Sequence[str], more_files: Sequence[str] = ()) -> Source:
+def read_source(argv: Sequence[str], more_files: Sequence[str] = ()) -> ScriptFacts:
     """The scripts on the command line and the modules beside them that they import."""
     reader = _SourceReader()
     with suppress(TimeoutError):  # What was read by then still counts.
@@ -49,7 +49,7 @@ def read_source(argv: Sequence[str], more_files: Sequence[str] = ()) -> Source:
 
 class _SourceReader:
     def __init__(self) -> None:
-        self.source = Source()
+        self.source = ScriptFacts()
         self.roots = [Path()]
         self.queue: list[Path] = []
 

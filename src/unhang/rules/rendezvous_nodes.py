@@ -120,7 +120,8 @@ def too_few(job: Job, joining: list[JobProcess], already_sure: bool) -> Hypothes
     elif not _nobody_else_came(job, joining):
         return None
     elif step and not step.step:
-        summary = f"the job waits for {wanted}, but was started once, on {job.cluster.members[0].host}, without srun"
+        host = job.cluster.members[0].host
+        summary = f"the job waits for {wanted}, but was started once, on {host}, without srun"
         fix = Fix("A batch script runs on its first node only. Put srun before the command.")
     elif already_sure:
         return None

@@ -24,15 +24,12 @@ def busy_line(job: Job, watch: Watch) -> str:
     waiting = [each for each in live.ranks if each.wait.on_peers and not each.work]
     if waiting:
         line += f", and {len(waiting)} {'ranks wait' if len(waiting) > 1 else 'rank waits'} for it"
-    # A timeout runs from when the call was made, which is when that rank last moved.
     timeouts = (
-        (group.timeout_s - (each.node.after.wall - each.agent.moved), group.timeout_s)
+        each.agent.timeout(each.node.after.wall, each.wait.group or "0")
         for each in waiting
-        if each.agent and each.agent.moved and each.node.after
-        for group in each.agent.groups
-        if group.timeout_s and group.name == (each.wait.group or "0")
+        if each.agent and each.node.after
     )
-    if (soonest := min(timeouts, default=None)) and soonest[0] < TIMEOUT_NEAR * soonest[1]:
+    if (soonest := min(filter(None, timeouts), default=None)) and soonest[0] < TIMEOUT_NEAR * soonest[1]:
         line += f". Their timeout ends the job in {age(max(soonest[0], 0))}"
     return f"{line}."
 

@@ -39,10 +39,10 @@ class Decision:
 def judge(bundle: Bundle) -> Report:
     report = Report(status="inconclusive", withdrawn=bundle.withdrawn, job=bundle.job, repairs=bundle.repairs)
     report.unavailable = list(bundle.unavailable)
-    has_job = bool(bundle.watch or bundle.texts or bundle.dumps)
+    job, has_job = Job(), bool(bundle.watch or bundle.texts or bundle.dumps)
     try:
         if has_job:
-            _judge_job(build_job(bundle), report)
+            _judge_job(job := build_job(bundle), report)
     except Exception as error:
         report.summary = "A fault in unhang hid the verdict."
         report.unavailable.append(broken("verdict", error))
@@ -51,7 +51,7 @@ def judge(bundle: Bundle) -> Report:
     for finding in report.findings:
         finding.fixes = finding.fixes or [Fix(text) for text in CAUSES[finding.cause].fixes]
         try:
-            tailor(finding, bundle)
+            tailor(finding, job, bundle.texts)
         except Exception as error:
             report.unavailable.append(broken("frameworks", error))
     if bundle.advice and report.findings:

@@ -8,11 +8,11 @@ from unhang.facts.sources.logs.patterns import Haystack
 from unhang.model.bundle import Bundle
 from unhang.model.frames import is_user
 from unhang.model.report import Finding, Fix, Report
-from unhang.repair.plan import Launch, Refusal, Situation
+from unhang.repair.plan import JobCommand, Refusal, Situation
 from unhang.repair.planners import PLANNERS, plan_for
 
 
-def situation_of(launch: Launch, report: Report, bundle: Bundle) -> Situation:
+def situation_of(launch: JobCommand, report: Report, bundle: Bundle) -> Situation:
     files = (place.file for row in report.processes for place in row.stack if is_user(place.file))
     return Situation(launch, bundle.watch, tuple(dict.fromkeys(files)))
 
@@ -33,7 +33,7 @@ def culprit(report: Report) -> Finding | None:
     return replace(top, details=details)
 
 
-def advise(report: Report, launch: Launch, bundle: Bundle) -> None:
+def advise(report: Report, launch: JobCommand, bundle: Bundle) -> None:
     """Put the repair that --fix would make first among the fixes."""
     finding = culprit(report)
     if finding is None or finding.cause not in PLANNERS:

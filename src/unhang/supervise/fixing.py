@@ -15,7 +15,7 @@ from unhang.model.report import Evidence, Finding, Outcome, Repair, Report, Unav
 from unhang.repair import progress
 from unhang.repair.journal import Journal
 from unhang.repair.network import ranks_elsewhere
-from unhang.repair.plan import Launch, Plan, Refusal, Situation
+from unhang.repair.plan import JobCommand, Plan, Refusal, Situation
 from unhang.repair.planners import PLANNERS, name_of, plan_for
 from unhang.supervise.advice import culprit, situation_of
 from unhang.supervise.settings import Audience, Settings
@@ -37,7 +37,7 @@ class AppliedRepair:
 
 
 class Fixer:
-    def __init__(self, launch: Launch, settings: Settings, audience: Audience) -> None:
+    def __init__(self, launch: JobCommand, settings: Settings, audience: Audience) -> None:
         self.launch, self.settings, self.audience = launch, settings, audience
         self.repairs: list[Repair] = []
         self.halted: str | None = None  # Why the guard ended the attempt.

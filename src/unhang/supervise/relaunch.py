@@ -7,7 +7,7 @@ from pathlib import Path
 from unhang.collect.agents import Agents
 from unhang.diagnose.store import conclude
 from unhang.model.report import JobState, Report
-from unhang.repair.plan import Launch
+from unhang.repair.plan import JobCommand
 from unhang.supervise.attempt import STOPPED, Attempt, AttemptResult
 from unhang.supervise.fixing import AppliedRepair, Fixer
 from unhang.supervise.settings import Audience, Settings
@@ -26,7 +26,7 @@ class Relauncher:
         signals: Signals,
     ) -> None:
         self.folder, self.settings, self.audience, self.signals = folder, settings, audience, signals
-        self.fixer = Fixer(Launch(argv, env), settings, audience)
+        self.fixer = Fixer(JobCommand(argv, env), settings, audience)
         audience.prepare = self.fixer.decorate
         self._next_repair: AppliedRepair | None = None  # The repair for which the job is being stopped.
         self._said_when = False

@@ -48,10 +48,10 @@ def _supervise(argv: list[str], settings: Settings, audience: Audience) -> int:
 
 def _advise(report: Report, argv: list[str], env: dict[str, str], attempt: Attempt) -> None:
     if report.status in ("hung", "failed"):
-        from unhang.repair.plan import Launch
+        from unhang.repair.plan import JobCommand
         from unhang.supervise.advice import advise
 
-        advise(report, Launch(argv, env), attempt.bundle)
+        advise(report, JobCommand(argv, env), attempt.bundle)
 
 
 def _private_folder() -> Path | None:

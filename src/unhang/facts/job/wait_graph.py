@@ -142,7 +142,7 @@ class WaitGraph:
                 for each in plan[-1] if plan else ():
                     if number not in each.arrived and self._arrive(each, number):
                         ready.extend(each.calls)
-        # A batch shows as open until all of it has ended, so one that is partly stuck says nothing of the rest.
+        # A batch stays open until all of it has ended, so a stuck one says nothing of its other calls.
         free = (step for steps in first.values() for step in steps if all(each.over for each in step))
         heads = Counter(each for step in free for each in step if not each.served)
         self.agreed = [each for each, count in heads.items() if count == len(each.calls)]

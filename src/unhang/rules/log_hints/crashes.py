@@ -95,7 +95,7 @@ def hints(job: Job) -> Iterator[Hypothesis]:
         yield Hypothesis(
             causes=ids,
             strength=Strength.VAGUE,
-            summary="The launcher saw a rank fail. The rank's own error comes earlier, and is not in this text",
+            summary="The launcher saw a rank fail. Its own error comes earlier, and is not in this text",
             line=logs.exits[0].line,
             evidence=[cite(logs.exits[0])],
         )

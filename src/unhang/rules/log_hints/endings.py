@@ -67,7 +67,7 @@ def _extension(logs: ParsedLogs) -> Iterator[Hypothesis]:
     yield Hypothesis(
         causes="stale-build-lock extension-build-race stale-extension-cache",
         strength=Strength.SECONDARY if stayed_silent and nobody_builds else Strength.HINT,
-        summary="The log stops while an extension is being loaded, as it does when a killed build left its lock",
+        summary="The log stops while an extension is loaded, as it does when a killed build left its lock",
         line=last_line,
         evidence=evidence,
         fixes=[Fix(advice)],

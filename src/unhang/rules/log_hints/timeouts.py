@@ -100,7 +100,7 @@ def _last_words(logs: ParsedLogs, first: Timeout, absent: list[int]) -> Iterator
             yield Hypothesis(
                 causes="slow-rank" if decides else "slow-rank collective-mismatch",
                 strength=Strength.OBSERVED if decides else Strength.HINT,
-                summary=f"{'Rank 0' if decides else 'A rank'} began a long task, and the others' wait ran out",
+                summary=f"{'Rank 0' if decides else 'A rank'} began a long task, and the others timed out",
                 line=first.line,
                 evidence=[cite_line(line), cite(first.hit)],
                 ranks=[0] if decides else [],
@@ -120,7 +120,7 @@ def _left_early(logs: ParsedLogs, waits: list[Timeout]) -> Iterator[Hypothesis]:
         yield Hypothesis(
             causes="collective-mismatch uneven-inputs" if is_early else "uneven-inputs collective-mismatch",
             strength=Strength.SECONDARY,
-            summary=f"{name_ranks(ranks).capitalize()} reached the end of the program while the others went on",
+            summary=f"{name_ranks(ranks)} reached the end of the program while the others went on",
             line=left[0].line,
             evidence=[cite(left[0]), cite(waits[0].hit)],
             ranks=ranks,

@@ -16,7 +16,8 @@ _WORK = (
     r"(?:, Timeout\(ms\)=(?P<ms>\d{1,12}))?"
 )
 _COUNTS = (
-    r"ast enqueued (?:NCCL )?work: (?P<enqueued>-?\d{1,20}), (?:last started (?:NCCL )?work: (?P<started>-?\d{1,20})"
+    r"ast enqueued (?:NCCL )?work: (?P<enqueued>-?\d{1,20}), "
+    r"(?:last started (?:NCCL )?work: (?P<started>-?\d{1,20})"
     r"(?: \([^()]{0,80}\))?, )?"
     r"last completed (?:NCCL )?work: (?P<completed>-?\d{1,20})"
 )
@@ -73,7 +74,9 @@ def read_timeouts(log: Log) -> list[Timeout]:
             for each in twins if len(twins) == 1 else ():
                 each.group, each.name = each.group or new.group, each.name or new.name
             continue
-        key = (hit.line.source, new.rank, new.member, new.seq)
+        key: tuple[object, ...] = (hit.line.source, new.rank, new.member, new.seq)
+        if new.name and merged.get(key, new).name not in ("", new.name):  # Each group counts for itself.
+            key += (new.name,)
         if new.rank is not None:
             prefixed.setdefault(place, []).append(merged.get(key, new))
         old = merged.setdefault(key, new)

@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 
-from . import service, stacks, state
+from . import stacks, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,13 +49,9 @@ def note_fatal(exception: BaseException | None) -> None:
     state.publish()
 
 
-def at_exit() -> None:
-    """Registered first, so it runs after the job's own exit handlers."""
-    state.quietly(service.current.stop)
-    state.quietly(note_uncaught)
-    if service.current.started or "error" in state.facts:
-        state.facts["exiting"] = True
-        state.publish()
+def note_exit() -> None:
+    state.facts["exiting"] = True
+    state.publish()
 
 
 def watch_threads(threading: Any) -> None:
@@ -75,25 +71,7 @@ def _note_thread_error(arguments: Any) -> None:
         state.facts["thread_errors"] = [*state.facts.get("thread_errors", []), error][:MOST_THREAD_ERRORS]
 
 
-def watch_bootstrap(process: Any) -> None:
-    """A child of multiprocessing bypasses sys.excepthook and, when forked, atexit too."""
-    bootstrap = process.BaseProcess._bootstrap
-
-    @functools.wraps(bootstrap)
-    def _bootstrap(*arguments: Any, **options: Any) -> Any:
-        state.quietly(_watch_formatting)
-        if "torch" in state.readers or os.environ.get("UNHANG_AGENT_THREAD"):
-            state.quietly(service.current.start)
-        code = bootstrap(*arguments, **options)
-        if service.current.started:
-            state.facts["exiting"] = True
-            state.publish()
-        return code
-
-    process.BaseProcess._bootstrap = _bootstrap
-
-
-def _watch_formatting() -> None:
+def watch_formatting() -> None:
     """multiprocessing and mp.spawn hand a fatal error to traceback. Listening there adds no frame to it."""
     import traceback
 

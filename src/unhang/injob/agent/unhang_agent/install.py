@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 import sys
 
@@ -54,11 +55,11 @@ imports = ImportWatcher()
 def install() -> None:
     state.reset()
     state.readers["env"] = state.environment
-    atexit.register(endings.at_exit)
+    atexit.register(_at_exit)
     sys.meta_path.insert(0, imports)
     imports.after("torch", _on_torch)
     imports.after("threading", endings.watch_threads)
-    imports.after("multiprocessing.process", endings.watch_bootstrap)
+    imports.after("multiprocessing.process", _watch_bootstrap)
     for module in ("subprocess", "multiprocessing.popen_fork", "multiprocessing.popen_spawn_win32"):
         imports.after(module, endings.watch_children)
     if os.environ.get("UNHANG_REPAIRS"):
@@ -78,6 +79,31 @@ def _on_torch(torch: Any) -> None:
     pytorch.attach(torch)
     state.readers["backends"] = calls.progress
     service.current.start()
+
+
+def _at_exit() -> None:
+    """Registered first, so it runs after the job's own exit handlers."""
+    state.quietly(service.current.stop)
+    state.quietly(endings.note_uncaught)
+    if service.current.started or "error" in state.facts:
+        endings.note_exit()
+
+
+def _watch_bootstrap(process: Any) -> None:
+    """A child of multiprocessing bypasses sys.excepthook and, when forked, atexit too."""
+    bootstrap = process.BaseProcess._bootstrap
+
+    @functools.wraps(bootstrap)
+    def _bootstrap(*arguments: Any, **options: Any) -> Any:
+        state.quietly(endings.watch_formatting)
+        if "torch" in state.readers or os.environ.get("UNHANG_AGENT_THREAD"):
+            state.quietly(service.current.start)
+        code = bootstrap(*arguments, **options)
+        if service.current.started:
+            endings.note_exit()
+        return code
+
+    process.BaseProcess._bootstrap = _bootstrap
 
 
 class Fork:

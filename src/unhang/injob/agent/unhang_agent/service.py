@@ -8,7 +8,7 @@ import sys
 from _thread import allocate_lock, get_ident, start_new_thread  # Bound now, before gevent can swap them.
 from time import monotonic, sleep
 
-from . import stacks, state
+from . import endings, stacks, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class Service:
         return True
 
     def _look_around(self) -> None:
-        from . import endings, pytorch
+        from . import pytorch
 
         top = sys._current_frames().get(self.main_ident)
         if "torch" in state.readers and not state.facts.get("joined"):

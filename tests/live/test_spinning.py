@@ -1,0 +1,45 @@
+"""A thread that spins and one that works in a long C call look alike from Python. Their native code differs."""
+
+import sys
+
+import pytest
+
+from tests.support.harness import wait_for
+from unhang.collect import spinning
+from unhang.collect.system import procfs
+
+SPINS = "import ctypes; libc = ctypes.CDLL('./spin.so'); open('ready', 'w'); libc.spin()"
+WORKS = "import re; open('ready', 'w'); re.match('(a+)+b', 'a' * 99)"
+SLEEPS = "import time; open('ready', 'w'); time.sleep(3600)"
+# CUDA's default wait polls and yields.
+LIBRARY = "#include <sched.h>\nvoid spin(void) { for (;;) sched_yield(); }"
+
+
+@pytest.mark.parametrize(("code", "expected"), [(SPINS, True), (WORKS, False), (SLEEPS, None)])
+def test_the_probe_tells_waiting_from_work_and_leaves_the_thread_running(lab, code, expected):
+    (lab.folder / "spin.c").write_text(LIBRARY)
+    assert lab.start(["cc", "-shared", "-fPIC", "-o", "spin.so", "spin.c"]).wait() == 0
+    process = lab.start([sys.executable, "-c", code])
+    wait_for((lab.folder / "ready").exists, "the call")
+
+    def state():
+        return procfs.stat_fields(f"/proc/{process.pid}")[1][0]
+
+    wait_for(lambda: state() == ("S" if expected is None else "R"), "its steady state")
+    assert spinning.probe({process.pid: None}).get(process.pid) is expected
+    assert state() in "RS" and "TracerPid:\t0\n" in procfs.read(f"/proc/{process.pid}/status")
+
+
+@pytest.mark.parametrize(
+    ("file", "syscall", "expected"),
+    [
+        ("/usr/lib/x86_64-linux-gnu/libcuda.so.580.95", "", True),
+        ("/env/nvidia/nccl/lib/libnccl.so.2", "", True),
+        ("/env/torch/lib/libtorch_cpu.so", "", False),
+        ("/env/cuda/libcudf.so", "", False),
+        ("/usr/lib/libc.so.6", "", None),
+        ("/usr/lib/libc.so.6", "read", False),
+    ],
+)
+def test_whose_code_only_waits(file, syscall, expected):
+    assert spinning.is_waiting_code(file, syscall) is expected
