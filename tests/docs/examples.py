@@ -3,6 +3,7 @@
 <!-- run -->            Run it (sh, console or python), and expect status 0.
 <!-- run exit=1 -->     The same, with another status.
 <!-- file train.py -->  Write it to the folder in which the page's examples run.
+<!-- from PATH -->      Its lines, but for "...", are in that file of the project, in that order.
 
 In a console fence, lines that start with "$ " run and the others must be in the output; ... matches anything.
 """
@@ -11,6 +12,7 @@ import re
 import shlex
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from markdown_it import MarkdownIt
 
@@ -50,7 +52,7 @@ def examples(page):
         else:
             assert not marker, f"<!-- {' '.join(marker)} --> is not followed by a fence"
         comment = token.type == "html_block" and re.fullmatch(
-            r"\s*<!-- ((?:run|file)\b.*?) -->\s*", token.content
+            r"\s*<!-- ((?:run|file|from)\b.*?) -->\s*", token.content
         )
         marker = comment[1].split() if comment else []
     return found
@@ -60,6 +62,11 @@ def perform(example, folder):
     action, *arguments = example.marker
     if action == "file":
         (folder / arguments[0]).write_text(example.text, "utf-8")
+        return
+    if action == "from":
+        source = iter((Path(__file__).parents[2] / arguments[0]).read_text("utf-8").splitlines())
+        absent = [line for line in example.text.splitlines() if line.strip() != "..." and line not in source]
+        assert not absent, f"line {example.line}: {arguments[0]} lacks {absent[0]!r}"
         return
     status = int(arguments[0].removeprefix("exit=")) if arguments else 0
     assert example.language in (*SHELLS, "python"), f"line {example.line}: cannot run {example.language!r}"

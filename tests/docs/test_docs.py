@@ -83,6 +83,7 @@ def test_every_field_of_the_report_is_documented():
         "<!-- run -->\n```sh\nfalse\ntrue\n```",
         "<!-- run exit=1 -->\n```python\npass\n```",
         "<!-- run -->\n```console\n$ echo one two\none ... three\n```",
+        "<!-- from Makefile -->\n```\nno such line\n```",
         "<!-- run -->\n\nText.\n\n```sh\ntrue\n```",
     ],
 )

@@ -1,4 +1,4 @@
-"""A thread that spins and one that works in a long C call look alike from Python. Their native code differs."""
+"""A thread that spins and one that works in a long C call look alike, but for their native code."""
 
 import sys
 

@@ -35,9 +35,7 @@ class Cause(Struct, frozen=True):
     messages: tuple[str, ...] = ()  # What people see, and search for.
     explains: tuple[str, ...] = ()  # The causes that it brings about, even where those are printed first.
     comes_first: bool = False  # A rank that waits for a lock or a peer is often only next in line after it.
-    blames_a_rank: bool = (
-        False  # It is one rank's doing. Other causes strike whichever rank meets them first.
-    )
+    blames_a_rank: bool = False  # It is one rank's doing. Others strike whichever rank meets them first.
     says_why: bool = True  # Otherwise it says only which rank, and any more specific cause goes before it.
     at_launch: bool = False  # It cannot happen once the ranks have found each other.
     next_check: NextCheck = WATCH

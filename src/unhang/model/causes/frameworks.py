@@ -123,9 +123,9 @@ FRAMEWORKS = (
         ("accelerate/accelerator.py", "accelerate/state.py", "accelerate/utils/operations.py"),
         {
             "collective-mismatch": "Keep accelerator.gather, reduce, save_state, wait_for_everyone and the "
-            "prepared model's forward out of is_main_process. To run the model there, unwrap_model it.",
-            "uneven-inputs": "To stop early, call accelerator.set_trigger() and break where "
-            "accelerator.check_trigger() is true. For loaders of unequal length, wrap the loop in "
+            "prepared model's forward out of is_main_process. To run the model there, unwrap_model it. "
+            "To stop early, call accelerator.set_trigger() and break where check_trigger() is true.",
+            "uneven-inputs": "For loaders of unequal length, wrap the loop in "
             "`with accelerator.join_uneven_inputs([model]):`.",
             "unused-parameters": "Use Accelerator(kwargs_handlers="
             "[DistributedDataParallelKwargs(find_unused_parameters=True)]).",
