@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from unhang.facts.job.calls import ProcessGroups, disagreeing
+from unhang.facts.job import Job, Presence, ProcessGroups, World
+from unhang.facts.job.calls import disagreeing
 from unhang.facts.job.cluster import Cluster
-from unhang.facts.job.model import Job
 from unhang.facts.job.process_graph import ProcessGraph
-from unhang.facts.job.ranks import Presence
-from unhang.facts.job.world import World
 from unhang.facts.sources import dumps
 from unhang.facts.sources.live import ranks as live
 from unhang.model.bundle import Bundle

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from unhang.facts.job.processes import COMMUNICATION_THREAD, JobProcess
+from unhang.facts.job import JobProcess
+from unhang.facts.job.processes import COMMUNICATION_THREAD
 from unhang.facts.sources.live.ranks import read_processes
 from unhang.facts.sources.live.threads import classify
 from unhang.model.dumps import RecorderDump
@@ -101,8 +102,7 @@ def _frames(frames: Sequence[Place]) -> list[Place]:
 
 def _sockets(process: JobProcess) -> list[Socket]:
     earlier = {socket.inode: socket.moved for socket in process.earlier.sockets} if process.earlier else {}
-    port = process.rendezvous.rpartition(":")[2]
-    meeting = not (process.agent and process.agent.joined)
+    port, meeting = process.rendezvous_port, not (process.agent and process.agent.joined)
     return [
         socket
         for socket in process.now.sockets

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
+from unhang.facts.job import Call, World, minority
 from unhang.facts.job.anomalies import breaks_the_pattern, first_divergence
-from unhang.facts.job.calls import Call, minority
-from unhang.facts.job.world import World
 
 Sides = list[list[Call]]  # The calls that agree with each other, the most numerous first.
 MOST_TRIED = 64

@@ -1,15 +1,13 @@
 """Ranks whose calls do not fit together: they disagree, wait in a ring, or wait for one that has left."""
 
 from collections.abc import Iterator
+from itertools import chain
 
+from unhang.facts.job import Call, GpuState, MatchedCall, Presence, Rank, World, gpu_state, group_by
 from unhang.facts.job.anomalies import Clash, first_divergence, latecomers
-from unhang.facts.job.calls import NEW_GROUP, STORE_WAIT, UNKNOWN, WORK_WAIT, Call, group_by
-from unhang.facts.job.gpus import GpuState, gpu_state
-from unhang.facts.job.ranks import Presence, Rank
-from unhang.facts.job.wait_graph import MatchedCall, WaitGraph, own_streams
-from unhang.facts.job.world import World
+from unhang.facts.job.calls import NEW_GROUP, STORE_WAIT, UNKNOWN, WORK_WAIT
+from unhang.facts.job.wait_graph import WaitGraph, own_streams
 from unhang.model.recorder import MOST_UNFINISHED
-from unhang.model.report import Fix
 from unhang.rules import ddp
 from unhang.rules.blame import Blame, Sides, blame
 from unhang.rules.crashes import swallowed
@@ -25,12 +23,10 @@ IN_BACKWARD = {
     "reduce_scatter_tensor",
     "all_to_all_single",
 }
-SAME_ORDER = Fix(
-    "Use the process groups in the same order on every rank, and pass the same group to each call."
-)
-SAME_SIZE = Fix("Receive into a tensor of the size that was sent. If that varies, send the shape first.")
+SAME_ORDER = "Use the process groups in the same order on every rank, and pass the same group to each call."
+SAME_SIZE = "Receive into a tensor of the size that was sent. If that varies, send the shape first."
 SYMPTOMS = ("transport-stalled",)  # A call that was made alike may queue behind one that was not.
-EVERY_RANK = Fix("Call new_group on every rank, in the same order, even on ranks that are not its members.")
+EVERY_RANK = "Call new_group on every rank, in the same order, even on ranks that are not its members."
 
 
 def mismatches(world: World) -> Iterator[Hypothesis]:
@@ -68,8 +64,8 @@ def _is_on_its_way(rank: Rank) -> bool:
 
 
 def _unequal_transfers(world: World) -> Hypothesis | None:
-    pairs = [each for each in world.waits.stuck if each.clashes and each.arrived == each.calls.keys()]
-    if not (pairs := [each.calls for each in pairs if each.call.p2p]):
+    whole = (each for each in world.waits.stuck if each.clashes and each.arrived == each.calls.keys())
+    if not (pairs := [each.calls for each in whole if each.call.p2p]):
         return None
     # A rank that differs from two peers is outvoted.
     common = set.intersection(*map(set, pairs))
@@ -78,8 +74,8 @@ def _unequal_transfers(world: World) -> Hypothesis | None:
     summary = " while ".join(f"rank {call.rank} is in {arguments(call)}" for call in calls)
     found = ddp.pinned_on(world, calls, odd, "collective-mismatch", f"{summary}, and the sizes differ")
     found.evidence = [cite_calls(world.ranks[call.rank], [call]) for call in calls]
-    found.fixes, found.overrules = [SAME_SIZE], SYMPTOMS
-    return found.firm().doubtful(not world.waits.is_exact)
+    found.overrules = SYMPTOMS
+    return found.advise(SAME_SIZE).firm().doubtful(not world.waits.is_exact)
 
 
 def _ring(world: World) -> Hypothesis | None:
@@ -91,11 +87,9 @@ def _ring(world: World) -> Hypothesis | None:
         if len(rank.open) < MOST_UNFINISHED or rank.number not in waits.advanced  # Its later calls were cut.
     ]
     ring = waits.cycle(waits.deadlocked(held))
+    holding = {number: chain.from_iterable(waits.holding(number)) for number in sorted(ring)}
     positions = {
-        number: next(
-            each for step in waits.holding(number) for each in step if not ring.isdisjoint(each.awaited)
-        )
-        for number in sorted(ring)
+        n: next(each for each in own if not ring.isdisjoint(each.awaited)) for n, own in holding.items()
     }
     awaited = set().union(*(each.awaited for each in set(positions.values())))
     if not ring or any(_is_on_its_way(world.ranks[number]) for number in awaited):
@@ -131,9 +125,8 @@ def _is_held_for_good(rank: Rank, streams: WaitGraph) -> bool:
     still = (kept or wait.spins) if process.is_counted else kept and process.slept_through(wait.thread)
     if not still or not wait.sure or wait.call == STORE_WAIT or wait.is_joining:
         return False
-    if process.uses_nccl and not (
-        rank.recorded and (rank.inside or gpu_state(process) is not GpuState.UNKNOWN)
-    ):
+    is_seen = rank.recorded and (rank.inside or gpu_state(process) is not GpuState.UNKNOWN)
+    if process.uses_nccl and not is_seen:
         return False  # It may be waiting for a long kernel.
     if not streams.is_exact and any(len(batch) > 1 for batch in group_by(rank.open, _batch_of)):
         return False  # The call of its batch that seems to be stuck may have been served.
@@ -165,14 +158,10 @@ def _explain(world: World, sides: Sides, cause: str) -> tuple[Hypothesis, bool]:
     found.evidence += [cite_calls(world.ranks[side[0].rank], side) for side in sides[::-1][:MOST_SIDES]]
     numbered = next((side[0] for side in sides if side[0].seq and not side[0].p2p), None)
     if numbered and (earlier := first_divergence(numbered.group, numbered.seq or 0)):
-        first = earlier[0][0]
-        said = (
-            f"{callers(s)} called {arguments(s[0])}{where(world.ranks[s[0].rank], s[0])}" for s in earlier
-        )
-        text = (
-            f"They first part earlier, at call {first.seq} of {group_name(first.group)}: {'; '.join(said)}."
-        )
-        found.because("flight recorder", text).details["first_parting"] = str(first.seq)
+        first, calls = earlier[0][0], [(callers(side), side[0]) for side in earlier]
+        said = "; ".join(f"{them} called {arguments(c)}{where(world.ranks[c.rank], c)}" for them, c in calls)
+        text = f"They first part earlier, at call {first.seq} of {group_name(first.group)}: {said}."
+        found.because("flight recorder", text).noting(first_parting=str(first.seq))
     found.overrules += SYMPTOMS
     return found.firm(), is_sure
 
@@ -194,9 +183,9 @@ def _general(world: World, sides: Sides, odd: list[Call], cause: str) -> Hypothe
     uncounted = cause == "collective-mismatch" and not world.watched
     found = ddp.pinned_on(world, calls, odd, cause + " uneven-inputs unused-parameters" * uncounted, summary)
     if any(call.op == NEW_GROUP for call in calls):
-        found.fixes = [EVERY_RANK]
+        found.advise(EVERY_RANK)
     elif several and cause == "collective-mismatch" and not any(call.by_torch for call in calls):
-        found.fixes = [SAME_ORDER]
+        found.advise(SAME_ORDER)
     return found
 
 
@@ -215,11 +204,8 @@ def leavers(world: World) -> Iterator[Hypothesis]:
         gone = [world.ranks[number] for number in sorted(matched.absent) if has_finished(world.ranks[number])]
         waiting = [call for number, call in matched.calls.items() if not world.ranks[number].is_elsewhere]
         # One rank that is left is enough to end a wait for any rank.
-        if (
-            not gone
-            or not waiting
-            or (matched.call.is_blind and len(gone) < len(matched.absent | matched.unknown))
-        ):
+        may_yet_end = matched.call.is_blind and len(gone) < len(matched.absent | matched.unknown)
+        if not gone or not waiting or may_yet_end:
             continue
         found = ddp.left_early(gone, [world.ranks[call.rank] for call in waiting])
         if found.cause == "collective-mismatch" and len(gone) > len(waiting) and not matched.call.is_blind:
@@ -241,10 +227,8 @@ def _is_joining(world: World, matched: MatchedCall) -> bool:
 
 
 def late_arrivals(world: World) -> Iterator[Hypothesis]:
-    late = (
-        {} if world.watched or any(c.blocks for c in world.clashes) else latecomers(world.ranks, world.groups)
-    )
-    if late:
+    is_explained = world.watched or any(clash.blocks for clash in world.clashes)
+    if not is_explained and (late := latecomers(world.ranks, world.groups)):
         call, first = late[min(late)]
         summary = f"{whom(late)} reached {label(call)}, only after the others had timed out"
         found = Hypothesis("slow-rank", summary, ranks=list(late), location=call.location)

@@ -1,12 +1,8 @@
 """Why a training loop's ranks fell out of step: their models, their gradients or their inputs."""
 
-from unhang.facts.job.calls import Call, group_by, minority
-from unhang.facts.job.ranks import Rank
-from unhang.facts.job.waits import passes
-from unhang.facts.job.world import World
+from unhang.facts.job import Call, Rank, World, group_by, minority, passes
 from unhang.model.frames import is_user
 from unhang.model.live import Frame
-from unhang.model.report import Fix
 from unhang.rules.blame import Sides
 from unhang.rules.hypothesis import Hypothesis
 from unhang.rules.words import callers, listed, made_at, verb, whom
@@ -14,18 +10,16 @@ from unhang.rules.words import callers, listed, made_at, verb, whom
 
 def explain(world: World, sides: Sides, odd: list[Call]) -> Hypothesis | None:
     calls = [call for side in sides for call in side]
-    return (
-        _models(world, calls, odd) or _unused(world, calls) or _uneven(world, sides) or _no_sync(world, calls)
-    )
+    found = _models(world, calls, odd) or _unused(world, calls)
+    return found or _uneven(world, sides) or _no_sync(world, calls)
 
 
 def pinned_on(world: World, calls: list[Call], odd: list[Call], causes: str, summary: str) -> Hypothesis:
     """At the line of the first odd call or, if none is odd, at the one line that all the calls share."""
     lines = {made_at(world.ranks[call.rank], call) for call in odd[:1] or calls}
     blamed = [process for call in odd if (process := world.ranks[call.rank].process)]
-    return Hypothesis(
-        causes, summary, blamed, lines.pop() if len(lines) == 1 else None, ranks=[c.rank for c in odd]
-    )
+    location = lines.pop() if len(lines) == 1 else None
+    return Hypothesis(causes, summary, blamed, location, ranks=[call.rank for call in odd])
 
 
 def _models(world: World, calls: list[Call], odd: list[Call]) -> Hypothesis | None:
@@ -42,19 +36,15 @@ def _models(world: World, calls: list[Call], odd: list[Call]) -> Hypothesis | No
 
 
 def _unused(world: World, calls: list[Call]) -> Hypothesis | None:
-    missing = {
-        call: agent.unreduced for call in calls if (agent := world.ranks[call.rank].agent) and agent.unreduced
-    }
+    missing = {c: agent.unreduced for c in calls if (agent := world.ranks[c.rank].agent) and agent.unreduced}
     if not missing or len(missing) == len(calls):
         return None
     skipped, names = list(missing), list(dict.fromkeys(name for own in missing.values() for name in own))
     summary = f"{callers(skipped)} got no gradient for {listed(names)}, so DDP never reduced that step"
     found = pinned_on(world, calls, skipped, "unused-parameters", summary)
-    found.details = {"parameters": ",".join(names)}
     step = world.ranks[skipped[0].rank].count("forward")
-    return found.because(
-        "DDP", f"In step {step}, backward returned on {callers(skipped)} with those still due."
-    )
+    text = f"In step {step}, backward returned on {callers(skipped)} with those still due."
+    return found.because("DDP", text).noting(parameters=",".join(names))
 
 
 def _no_sync(world: World, calls: list[Call]) -> Hypothesis | None:
@@ -62,17 +52,12 @@ def _no_sync(world: World, calls: list[Call]) -> Hypothesis | None:
     synced = {call: world.ranks[call.rank].count("forward") for call in calls}
     most = max(synced.values())
     short = [call for call in calls if synced[call] < most]
-    reducing = all(
-        call.by_torch and call.kind in ("allreduce", "backward") for call in calls if synced[call] == most
-    )
+    reducing = all(c.by_torch and c.kind in ("allreduce", "backward") for c in calls if synced[c] == most)
     if not short or not reducing or len({world.ranks[call.rank].count("backward") for call in calls}) > 1:
         return None
-    summary = (
-        f"{callers(short)} ran as many backward passes as the others, but reduced the gradients of fewer"
-    )
-    found = pinned_on(world, calls, short, "collective-mismatch", summary)
-    found.fixes = [Fix("Use no_sync(), or the model inside DDP, on the same steps on every rank.")]
-    return found
+    did = "ran as many backward passes as the others, but reduced the gradients of fewer"
+    found = pinned_on(world, calls, short, "collective-mismatch", f"{callers(short)} {did}")
+    return found.advise("Use no_sync(), or the model inside DDP, on the same steps on every rank.")
 
 
 def _uneven(world: World, sides: Sides) -> Hypothesis | None:
@@ -104,14 +89,11 @@ def left_early(gone: list[Rank], others: list[Rank]) -> Hypothesis:
 
 
 def _with_counts(found: Hypothesis, short: list[Rank], ahead: list[Rank]) -> Hypothesis:
-    few, most = (
-        "/".join(map(str, sorted({max(_steps(rank)) for rank in short}))),
-        max(max(map(_steps, ahead))),
-    )
+    few = "/".join(map(str, sorted({max(_steps(rank)) for rank in short})))
+    most = max(max(map(_steps, ahead)))
     these, those = (whom(rank.number for rank in ranks) for ranks in (short, ahead))
-    found.summary = (
-        f"{these} ran out of batches after {few} steps, while {verb(those, 'is', 'are')} in step {most}"
-    )
+    go_on = f"{verb(those, 'is', 'are')} in step {most}"
+    found.summary = f"{these} ran out of batches after {few} steps, while {go_on}"
     how = "Its DataLoader ran out" if _steps(short[0])[0] else "It is past a loop that has no other way out"
     return found.because("agent", f"{how}. Batches: {few} on {these}, {most} on {those}.")
 

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-from unhang.facts.job.departures import Departure
-from unhang.facts.job.model import Job
-from unhang.facts.job.ranks import Presence, Rank, Source
+from unhang.facts.job import Departure, Job, Presence, Rank, Source
 from unhang.model.ranks import name_ranks
 from unhang.rules.crashes import first_failure, signal_name
 from unhang.rules.ddp import left_early
@@ -46,9 +44,8 @@ def endings(job: Job) -> Iterator[Hypothesis]:
     ranks = [each for each in job.departures if each.rank is not None]
     if number := ending_signal(job):
         if ranks:
-            yield Hypothesis(
-                "launcher-signalled", f"the job was ended by {signal_name(number)} from outside"
-            ).proven()
+            summary = f"the job was ended by {signal_name(number)} from outside"
+            yield Hypothesis("launcher-signalled", summary).proven()
     elif job.timed_out:  # The cause is whatever was wrong while the ranks waited, which other rules tell.
         silent = [each.rank or 0 for each in ranks if not each.gave_up and not each.agent.error]
         if len(silent) == 1:
@@ -63,9 +60,9 @@ def endings(job: Job) -> Iterator[Hypothesis]:
 
 def _that_matter(job: Job) -> list[Departure]:
     """A helper that the job ran may fail without harm, as a check for an optional package does."""
-    ranks = {each.agent.pid for each in job.departures if each.rank is not None}
+    pids = {each.agent.pid for each in job.departures if each.rank is not None}
     users = [
-        e for e in job.departures if e.rank is not None or (e.agent.torch and e.agent.parent not in ranks)
+        e for e in job.departures if e.rank is not None or (e.agent.torch and e.agent.parent not in pids)
     ]
     return users or sorted(job.departures, key=lambda each: each.agent.written)[-1:]
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from unhang.facts.job.model import Job
+from unhang.facts.job import Job
 from unhang.model.causes import CAUSES
 from unhang.model.causes.frameworks import FRAMEWORKS, OUT_OF_STEP, Framework, Trap
-from unhang.model.frames import Stack, is_user
+from unhang.model.frames import Stack, is_user, posix_path
 from unhang.model.report import Finding, Fix
 from unhang.model.texts import Text
 
@@ -22,9 +22,8 @@ def tailor(finding: Finding, job: Job, texts: Sequence[Text]) -> None:
     calls = [(rank, stack) for rank, current, stack in stacks if current and finding.cause in OUT_OF_STEP]
     # The culprit's call comes first. Failing that, it may have skipped the one that the others are in.
     culprits = [stack for rank, stack in calls if rank in finding.ranks]
-    trap = _trap(used, culprits) or (
-        finding.cause == "collective-mismatch" and _trap(used, [stack for _, stack in calls])
-    )
+    others = [stack for _, stack in calls if finding.cause == "collective-mismatch"]
+    trap = _trap(used, culprits + others)
     advice = [framework.fixes[finding.cause] for framework in used if finding.cause in framework.fixes]
     if not trap and not advice:
         return
@@ -61,8 +60,7 @@ def _trap(frameworks: list[Framework], stacks: list[Stack]) -> Trap | None:
     """The innermost one, between a rank's wait and the user's code that led there."""
     for stack in stacks:
         for frame in stack:
-            file = frame.file.replace("\\", "/")
-            if is_user(file):
+            if is_user(file := posix_path(frame)):
                 break
             for trap in (trap for framework in frameworks for trap in framework.traps):
                 if frame.function in trap.functions and file.endswith(trap.file):

@@ -2,12 +2,9 @@
 
 from dataclasses import dataclass
 
-from unhang.facts.job.gpus import GpuState, gpu_state
-from unhang.facts.job.model import Job
-from unhang.facts.job.waits import WaitKind
+from unhang.facts.job import GpuState, Job, WaitKind, gpu_state
 from unhang.facts.merge import build_job
 from unhang.model.bundle import Bundle
-from unhang.model.frames import locate
 from unhang.model.live import Watch
 from unhang.rules.collectives import has_finished
 from unhang.rules.registry import from_the_job
@@ -39,7 +36,7 @@ def glance(watch: Watch) -> Glance:
         quiet=quiet,
         certain=any(each.certain for each in found),
         wants_deep=not calm and (any(each.certain for each in found) or _wants_deep(job, watch)),
-        places=frozenset((p.node.host, p.pid, locate(p.wait.thread.frames)) for p in live.roots if not calm),
+        places=frozenset((p.node.host, p.pid, p.wait.location) for p in live.roots if not calm),
     )
 
 
@@ -61,9 +58,7 @@ def _wants_deep(job: Job, watch: Watch) -> bool:
         if not on_nccl:
             return True
         unread = any(gpu_state(each) is GpuState.UNKNOWN for each in on_nccl)
-        patience_s = (
-            STALL_HAS_LASTED_S if live.working else min(watch.stall_after_s, STALL_HAS_LASTED_S) * unread
-        )
-        if watch.still_s >= patience_s:
+        patience_s = min(watch.stall_after_s, STALL_HAS_LASTED_S) * unread
+        if watch.still_s >= (STALL_HAS_LASTED_S if live.working else patience_s):
             return True
     return False

@@ -5,11 +5,8 @@ from dataclasses import replace as copy_with
 
 from msgspec.structs import replace
 
-from unhang.facts.job.gpus import GpuState, figures, gpu_state, gpus_of, readings
-from unhang.facts.job.model import Job
-from unhang.facts.job.processes import JobProcess
-from unhang.facts.job.waits import WaitKind
-from unhang.model.frames import locate
+from unhang.facts.job import GpuState, Job, JobProcess, WaitKind, gpu_state, gpus_of
+from unhang.facts.job.gpus import figures, readings
 from unhang.model.gpu import GPU_LOST, Nvml
 from unhang.model.machine import Machine, Python
 from unhang.model.report import Evidence, Fix
@@ -33,7 +30,7 @@ def lost_gpus(job: Job) -> Iterator[Hypothesis]:
         for gpu in (gpu for gpu in own.gpus if gpu.error is not None):
             what = "is lost to the driver" if gpu.error == GPU_LOST else "needs a reset"
             summary = f"GPU {gpu.index}, of {process.name}, {what}"
-            found = Hypothesis("gpu-fault", summary, [process], locate(process.wait.thread.frames))
+            found = Hypothesis("gpu-fault", summary, [process], process.wait.location)
             found.overrules = ("transport-stalled", "p2p-broken")
             found.because("nvml", f"NVML gives error {gpu.error} for it. dmesg may show an Xid.")
             yield found.doubtful(not own.certain and len(own.gpus) > 1)
@@ -46,9 +43,7 @@ def data_parallel(job: Job) -> Iterator[Hypothesis]:
         if wait.kind is not WaitKind.GPU or not wait.spins or not process.uses_data_parallel:
             continue
         summary = f"{process.name} is stuck behind a transfer between GPUs that DataParallel made"
-        found = Hypothesis(
-            "p2p-broken", summary, [process], locate(wait.thread.frames), load_evidence([process])
-        )
+        found = Hypothesis("p2p-broken", summary, [process], wait.location, load_evidence([process]))
         found.fixes = [AVOID_DATA_PARALLEL, PROBE]
         if (state := gpu_state(process)) is GpuState.UNKNOWN:
             found.because("nvml", "The GPUs' load is unknown, so it may be behind a long kernel.")
@@ -94,9 +89,7 @@ def with_the_machine(job: Job, stall: Hypothesis, early: bool) -> Iterator[Hypot
 def _faults(job: Job) -> list[Hypothesis]:
     """The passive checks, with what the job really loaded and set in place of what was foreseen."""
     found: dict[str, Hypothesis] = {}
-    by_node = {
-        id(each.node): each for each in reversed(job.live.ranks + job.live.involved) if each.now.is_python
-    }
+    by_node = {id(p.node): p for p in reversed(job.live.ranks + job.live.involved) if p.now.is_python}
     for process in by_node.values():
         from unhang.rules.machine import examine
 
@@ -105,9 +98,7 @@ def _faults(job: Job) -> list[Hypothesis]:
         python = machine.python or Python(executable=next(iter(process.now.argv), "python"))
         # Some launchers show each rank only its own GPU, and the job still spans them all.
         neighbours = [process, *(process.parent.children if process.parent else ())]
-        own_gpu_only = (
-            len({each.env.get("CUDA_VISIBLE_DEVICES") for each in neighbours if each.rank is not None}) > 1
-        )
+        own_gpu_only = len({p.env.get("CUDA_VISIBLE_DEVICES") for p in neighbours if p.rank is not None}) > 1
         seen = node.after.gpus if node.after else []
         machine = replace(
             machine,

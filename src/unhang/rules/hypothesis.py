@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
-from unhang.facts.job.ranks import Source
+from unhang.facts.job import JobProcess, Source
 from unhang.model.report import Evidence, Fix, Location
 
 if TYPE_CHECKING:
-    from unhang.facts.job.processes import JobProcess
     from unhang.facts.sources.logs.lines import Line
 
 
@@ -70,9 +69,16 @@ class Hypothesis:
         return self.strength < Strength.HINT
 
     def because(self, source: str, text: str) -> Hypothesis:
-        self.evidence.append(
-            Evidence(source, text[:1].upper() + text[1:] if text.startswith("rank") else text)
-        )
+        self.evidence.append(Evidence(source, f"R{text[1:]}" if text.startswith("rank") else text))
+        return self
+
+    def advise(self, text: str, *argv: str, **env: str) -> Hypothesis:
+        """Add a fix, with the command or the variables that carry it out."""
+        self.fixes.append(Fix(text, list(argv) or None, env))
+        return self
+
+    def noting(self, **details: str) -> Hypothesis:
+        self.details |= details
         return self
 
     def blamed_ranks(self) -> list[int]:

@@ -4,8 +4,9 @@ from collections import Counter
 
 from unhang.facts.job.cluster import name_hosts
 from unhang.model.cluster import LinkTest
-from unhang.model.report import Evidence, Fix, Table, Unavailable
-from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.model.report import Evidence, Table, Unavailable
+from unhang.rules.hypothesis import Hypothesis
+from unhang.rules.rendezvous_nodes import use_interface
 from unhang.rules.review import Review
 
 MOST_ROWS = 12
@@ -28,9 +29,8 @@ def examine(links: list[LinkTest]) -> Review:
     if absent:
         missing = name_hosts(test.target for test in absent)
         review.summary = f"The links of {missing} were not tested."
-        reason = (
-            f"{missing} wrote nothing in {absent[0].detail}; give --shared-dir a folder that all nodes share"
-        )
+        advice = "give --shared-dir a folder that all nodes share"
+        reason = f"{missing} wrote nothing in {absent[0].detail}; {advice}"
         review.unavailable.append(Unavailable("links", reason))
     elif not failed:
         review.summary = f"The TCP links between {name_hosts(test.target for test in tested)} work."
@@ -60,39 +60,24 @@ def _evidence(tests: list[LinkTest]) -> list[Evidence]:
 
 
 def _wrong_interface(tests: list[LinkTest]) -> Hypothesis:
-    good = {test.works_over for test in tests}
-    fixes = []
+    hosts = sorted({test.target for test in tests})
+    chosen = f"the interface that is chosen by {tests[0].chosen_by}"
+    found = Hypothesis("wrong-interface", f"The other nodes cannot reach {name_hosts(hosts)} on {chosen}.")
+    found.evidence, good = _evidence(tests), {test.works_over for test in tests}
     if len(good) == 1 and (name := good.pop()):
-        variables = {"NCCL_SOCKET_IFNAME": name, "GLOO_SOCKET_IFNAME": name}
-        fixes = [Fix(f"Use {name}, over which the test passed.", env=variables)]
-    return Hypothesis(
-        causes="wrong-interface",
-        strength=Strength.PROVEN,
-        summary=f"The other nodes cannot reach {name_hosts(t.target for t in tests)} on the interface "
-        f"that is chosen by {tests[0].chosen_by}.",
-        evidence=_evidence(tests),
-        fixes=fixes,
-        details={"hosts": ",".join(sorted({test.target for test in tests}))},
-    )
+        found.fixes = [use_interface(name, "over which the test passed")]
+    return found.noting(hosts=",".join(hosts)).proven()
 
 
 def _cut(tests: list[LinkTest]) -> Hypothesis:
     pairs = sorted({tuple(sorted((test.source, test.target))) for test in tests})
-    host, count = Counter(host for pair in pairs for host in pair).most_common(1)[0]
+    ends = Counter(host for pair in pairs for host in pair)
+    host, count = ends.most_common(1)[0]
+    more = f", and so do {len(pairs) - 1} more" if len(pairs) > 1 else ""
+    hosts, summary = sorted(ends), f"The link between {pairs[0][0]} and {pairs[0][1]} fails{more}."
     if count == len(pairs) > 1:
         hosts, summary = [host], f"{host} is at one end of all {count} links that fail."
-    else:
-        hosts = sorted({host for pair in pairs for host in pair})
-        more = f", and so do {len(pairs) - 1} more" if len(pairs) > 1 else ""
-        summary = f"The link between {pairs[0][0]} and {pairs[0][1]} fails{more}."
-    fixes = []
+    found = Hypothesis("node-unreachable", summary, evidence=_evidence(tests)).noting(hosts=",".join(hosts))
     if all(test.outcome == "stalled" for test in tests):
-        fixes = [Fix("Small packets pass and large ones do not: compare the MTU (ip link) along the path.")]
-    return Hypothesis(
-        causes="node-unreachable",
-        strength=Strength.OBSERVED,
-        summary=summary,
-        evidence=_evidence(tests),
-        fixes=fixes,
-        details={"hosts": ",".join(hosts)},
-    )
+        found.advise("Small packets pass and large ones do not: compare the MTU (ip link) along the path.")
+    return found

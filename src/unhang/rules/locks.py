@@ -3,15 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from unhang.facts.job import ON_LOCK_FILES, Job, JobProcess, WaitKind
 from unhang.facts.job.locks import is_ownerless
-from unhang.facts.job.model import Job
-from unhang.facts.job.processes import JobProcess
-from unhang.facts.job.waits import ON_LOCK_FILES, WaitKind
-from unhang.model.frames import locate
 from unhang.model.live import Lock
-from unhang.model.report import Fix
 from unhang.rules.hypothesis import Hypothesis, Strength
-from unhang.rules.words import age, at, verb, who
+from unhang.rules.words import age, place, verb, who
 
 
 def locks(job: Job) -> Iterator[Hypothesis]:
@@ -26,10 +22,8 @@ def locks(job: Job) -> Iterator[Hypothesis]:
         if lock is None:
             cause = "stale-build-lock" if wait.kind is WaitKind.BUILD_LOCK else "file-lock-held"
             summary = f"{verb(who(waiters), 'waits')} for a lock file whose owner could not be looked up"
-            yield Hypothesis(cause, summary, waiters, locate(wait.thread.frames)).doubtful()
-            yield Hypothesis(
-                "rank-stalled", summary, waiters, locate(wait.thread.frames), strength=Strength.WHO
-            )
+            yield Hypothesis(cause, summary, waiters, wait.location).doubtful()
+            yield Hypothesis("rank-stalled", summary, waiters, wait.location, strength=Strength.WHO)
         elif not lock.exists:
             continue
         elif wait.kind is WaitKind.BUILD_LOCK and not lock.opened_by and not lock.open_anywhere:
@@ -41,51 +35,36 @@ def locks(job: Job) -> Iterator[Hypothesis]:
 def _stale(waiters: list[JobProcess], lock: Lock) -> Hypothesis:
     # A build that ends closes the file a moment before it removes it, so one look is not enough.
     earlier = waiters[0].lock(earlier=True)
-    proven = (
-        is_ownerless(lock)
-        and earlier is not None
-        and is_ownerless(earlier)
-        and earlier.identity == lock.identity
-    )
+    proven = is_ownerless(lock) and earlier and is_ownerless(earlier) and earlier.identity == lock.identity
+    nobody = "nobody holds" if lock.local else "nobody on this host holds"
+    summary = f"{verb(who(waiters), 'waits')} for a build lock that {nobody}"
     found = Hypothesis(
-        "stale-build-lock",
-        f"{verb(who(waiters), 'waits')} for a build lock that nobody "
-        f"{'holds' if lock.local else 'on this host holds'}",
-        waiters,
-        locate(waiters[0].wait.thread.frames),
-        fixes=[Fix("Delete the lock and start the job again, or rerun with --fix.", ["rm", lock.path])],
-        details={"path": lock.path},
-        despite_work=proven,
+        "stale-build-lock", summary, waiters, waiters[0].wait.location, despite_work=bool(proven)
     )
     # A build on another node takes minutes, and looks just like this from here.
     found.firm(lock.local).proven(proven).doubtful(not lock.local and lock.age_s < 1800)
-    if waiters[0].node.system == "win32":
-        found.fixes[0].argv = ["cmd", "/c", "del", lock.path]
     compilers = "a compiler is still running there" if lock.builders else "no compiler is running"
     found.because("lock", f"No process has {lock.path} open, and {compilers}. It is {age(lock.age_s)} old.")
+    fix = "Delete the lock and start the job again, or rerun with --fix."
     if not lock.local:
-        found.because(
-            "lock",
-            f"It is on {lock.filesystem or 'an unknown filesystem'}, "
-            "where its owner could be on another host.",
-        )
-        found.fixes[0].text = "If no build is running on any host, delete the lock and start the job again."
-    return found
+        filesystem = lock.filesystem or "an unknown filesystem"
+        found.because("lock", f"It is on {filesystem}, where its owner could be on another host.")
+        fix = "If no build is running on any host, delete the lock and start the job again."
+    delete = ["cmd", "/c", "del"] if waiters[0].node.system == "win32" else ["rm"]
+    return found.advise(fix, *delete, lock.path).noting(path=lock.path)
 
 
 def _held(job: Job, waiters: list[JobProcess], lock: Lock, holders: list[JobProcess]) -> Hypothesis | None:
-    wait = waiters[0].wait
-    found = Hypothesis("file-lock-held", "", waiters, locate(wait.thread.frames), details={"path": lock.path})
-    waits = verb(who(waiters), "waits")
+    wait, waits = waiters[0].wait, verb(who(waiters), "waits")
+    found = Hypothesis("file-lock-held", "", waiters, wait.location).noting(path=lock.path)
     if not holders:
         own = any(waiter.pid in lock.locked_by for waiter in waiters)
-        found.summary = (
-            f"{waits} for a file lock that {'it holds itself' if own else 'no visible process holds'}"
-        )
+        held = "it holds itself" if own else "no visible process holds"
+        found.summary = f"{waits} for a file lock that {held}"
         # An owner on another host or in another container may be hard at work.
         found.doubtful(not own and (not lock.local or lock.open_anywhere is not False))
         if lock.open_anywhere is False:
-            found.fixes = [Fix("If its owner has gone, delete the lock file.", ["rm", lock.path])]
+            found.advise("If its owner has gone, delete the lock file.", "rm", lock.path)
         return found.because("lock", f"The lock is {lock.path}, {age(lock.age_s)} old.")
     holder = next((h for h in holders if h.rank is not None), min(holders, key=lambda h: h.now.created))
     found.because("lock", f"{holder.name} holds {lock.path}, and used no CPU, disk or network.")
@@ -94,28 +73,18 @@ def _held(job: Job, waiters: list[JobProcess], lock: Lock, holders: list[JobProc
         found.summary = f"{waits} for a file lock that an idle process holds: {holder.name}"
         found.because("process", f"Its command is: {' '.join(holder.now.argv)[:200]}")
         pids = [str(each.pid) for each in holders if each.rank is None]
-        found.fixes = [Fix("If that process is left over or stuck, end it.", ["kill", *pids])]
-        return found.firm()
-    holding = holder.wait
-    wanted = {waiter.rank for waiter in waiters}
-    world = job.live.world_of[holder]
-    calls = [
-        each
-        for each in world.waits.blocked.get(holder.rank, [])
-        if holding.on_peers and wanted & each.awaited
-    ]
-    in_cycle = bool(calls) or holding.kind is WaitKind.FILE_LOCK
-    if not in_cycle:
+        return found.advise("If that process is left over or stuck, end it.", "kill", *pids).firm()
+    holding, wanted = holder.wait, {waiter.rank for waiter in waiters}
+    blocked = job.live.world_of[holder].waits.blocked.get(holder.rank, [])
+    calls = [each for each in blocked if holding.on_peers and wanted & each.awaited]
+    if not calls and holding.kind is not WaitKind.FILE_LOCK:
         return None  # Whatever holds the holder up is the cause.
-    found.blamed, found.location = [holder], locate(holding.thread.frames)
-    found.summary = (
-        f"{holder.name} holds a file lock while it waits for {who(waiters)}, and {waits} for that lock"
-    )
-    found.because(
-        "stack",
-        f"{holder.name} is at {at(holding.thread.frames)}; the lock is wanted at {at(wait.thread.frames)}.",
-    )
-    found.fixes = [Fix("Release the lock before any call that waits for other ranks.")]
+    found.blamed, found.location = [holder], holding.location
+    holds = f"{holder.name} holds a file lock while it waits for {who(waiters)}"
+    found.summary = f"{holds}, and {waits} for that lock"
+    wanted_at = f"the lock is wanted at {place(wait.location)}"
+    found.because("stack", f"{holder.name} is at {place(holding.location)}; {wanted_at}.")
+    found.advise("Release the lock before any call that waits for other ranks.")
     steady = all(process.kept_place(process.wait.thread) for process in (holder, *waiters))
     exact = holding.kind is WaitKind.FILE_LOCK or any(each.call.seq is not None for each in calls)
     return found.firm().proven(steady and exact and not wait.timed and not holding.timed)

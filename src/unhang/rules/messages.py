@@ -4,13 +4,9 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from unhang.facts.job.model import Job
-from unhang.facts.sources.logs.citing import cite
-from unhang.facts.sources.logs.log import Hit, precedes
+from unhang.facts.sources.logs import Hit, ParsedLogs, PrintedStack, cite
 from unhang.facts.sources.logs.messages import SIGNATURES, VAGUE_SIGNATURES
 from unhang.facts.sources.logs.messages.signature import Signature
-from unhang.facts.sources.logs.parsed import ParsedLogs
-from unhang.facts.sources.logs.stacks import PrintedStack
 from unhang.model.causes import CAUSES
 from unhang.model.report import Fix
 from unhang.rules.hypothesis import Hypothesis, Strength
@@ -33,9 +29,7 @@ _RESOLVED = {
 }
 
 
-def hints(job: Job) -> Iterator[Hypothesis]:
-    logs = job.logs
-    assert logs
+def known_messages(logs: ParsedLogs) -> Iterator[Hypothesis]:
     taken: set[int] = set()
     for signature in (*SIGNATURES, *VAGUE_SIGNATURES):
         hits = logs.log.find(*signature.patterns) or logs.log.cut_short(*signature.patterns)
@@ -65,11 +59,8 @@ def _at_exit(logs: ParsedLogs, hit: Hit) -> bool:
 def _strength_of_prose(hit: Hit) -> Strength:
     """People quote the error that they have, but also those that they had, or do not have."""
     lead = hit.line.text.partition(hit.match[0])[0]
-    return (
-        Strength.SECONDARY
-        if "Error: " in lead + hit.match[0] and not _DISOWNED.search(lead)
-        else Strength.VAGUE
-    )
+    is_owned = "Error: " in lead + hit.match[0] and not _DISOWNED.search(lead)
+    return Strength.SECONDARY if is_owned else Strength.VAGUE
 
 
 def _hint(logs: ParsedLogs, signature: Signature, hits: list[Hit]) -> Hypothesis:
@@ -124,19 +115,18 @@ def _strength(logs: ParsedLogs, signature: Signature, first: Hit, hits: list[Hit
     if CAUSES[cause].at_launch and logs.progress.training_before(first.line) > 2:
         return Strength.VAGUE  # The ranks had found each other before, so something else broke first.
     if cause == "launcher-signalled":
-        return (
-            Strength.HINT if any(precedes(hit.line, first.line) for hit in logs.peer_gone) else Strength.ENDED
-        )
+        follows = any(hit.line.precedes(first.line) for hit in logs.peer_gone)
+        return Strength.HINT if follows else Strength.ENDED
     return Strength.SECONDARY
 
 
 def _went_on(logs: ParsedLogs, cause: str, last: Hit) -> bool:
     if logs.progress.steps_after(last.line):
         return True
-    if cause in _RESOLVED and any(precedes(last.line, hit.line) for hit in logs.log.find(_RESOLVED[cause])):
+    if cause in _RESOLVED and any(last.line.precedes(hit.line) for hit in logs.log.find(_RESOLVED[cause])):
         return True
     ends = [hit.line for hit in logs.gave_up] + [stack.start for stack in logs.stacks]
-    stop = min((line.index for line in ends if precedes(last.line, line)), default=None)
+    stop = min((line.index for line in ends if last.line.precedes(line)), default=None)
     stop = logs.log.last_index[last.line.source] + 1 if stop is None else stop
     between = logs.log.lines[last.line.index + 1 : stop]
     said = sum(line.kind == "log" and not line.wrapped and "NCCL" not in line.text for line in between)

@@ -4,12 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from unhang.facts.job import Job
 from unhang.facts.job.cluster import agents, is_loopback, name_hosts
-from unhang.facts.job.model import Job
 from unhang.model.cluster import Member
 from unhang.model.frames import locate
 from unhang.model.ranks import name_ranks, unpack
-from unhang.model.report import Fix
 from unhang.rules.crashes import is_own_fault
 from unhang.rules.hypothesis import Hypothesis, Settles, Strength
 from unhang.rules.rendezvous_nodes import FROM_HOST_NAME, use_interface
@@ -32,17 +31,14 @@ def cut_links(job: Job) -> Iterator[Hypothesis]:
     host, count = ends.most_common(1)[0]
     if dead := [member for member in job.cluster.silent if member.host in ends]:
         found = _gone(job, dead, "has died or is cut off")
-    elif count == len(pairs) > 1 and (
-        members := [member for member in job.cluster.members if member.host == host]
-    ):
+    elif count == len(pairs) > 1 and (members := [m for m in job.cluster.members if m.host == host]):
         found = _gone(job, members, f"is cut off from {count} other nodes")
     else:
         more = f", and so are {len(pairs) - 1} more" if len(pairs) > 1 else ""
         summary = f"the link between {pairs[0][0]} and {pairs[0][1]} is cut{more}"
         found = Hypothesis("node-unreachable", summary, ranks=[], details={"hosts": ",".join(sorted(ends))})
-        found.fixes = [
-            Fix("Test the links between the nodes.", ["srun", "unhang", "doctor", "--probe"])
-        ] * bool(job.cluster.step)
+        if job.cluster.step:
+            found.advise("Test the links between the nodes.", "srun", "unhang", "doctor", "--probe")
     link = links[0]
     text = f"{link.host} has sent the same packet to {link.address} {link.socket.retransmits + 1} times"
     found.strength, found.overrules = Strength.SECONDARY, SYMPTOMS
@@ -57,18 +53,15 @@ def silence(job: Job) -> Iterator[Hypothesis]:
     found.doubtful().ranks = []
     host = job.cluster.silent[0].host
     argv = ["scontrol", "show", "node", host] if job.cluster.step else ["ping", "-c", "3", host]
-    found.fixes = [Fix("See whether the node is up.", argv)]
-    yield found
+    yield found.advise("See whether the node is up.", *argv)
 
 
 def lost_node(job: Job) -> Iterator[Hypothesis]:
     """The ranks here lost their connections, and the node at the far end no longer reports."""
-    errors = [agent.error for node in job.cluster.nodes for agent in node.departed if agent.error]
-    if not (job.ended and job.cluster.silent and errors) or any(node.signalled for node in job.cluster.nodes):
+    failed = [(a.rank, a.error) for node in job.cluster.nodes for a in node.departed if a.error]
+    if not (job.ended and job.cluster.silent and failed) or any(node.signalled for node in job.cluster.nodes):
         return
-    ranked = [
-        a.error for node in job.cluster.nodes for a in node.departed if a.error and a.rank is not None
-    ] or errors
+    ranked = [error for rank, error in failed if rank is not None] or [error for _, error in failed]
     if any(map(is_own_fault, ranked)):
         return
     answering = {node.host for node in job.cluster.nodes}
@@ -102,16 +95,11 @@ def offered_loopback(job: Job) -> Iterator[Hypothesis]:
 def _gone(job: Job, members: list[Member], what: str) -> Hypothesis:
     hosts, ranks = sorted({member.host for member in members}), _ranks_of(members)
     others = [member for member in job.cluster.members if member.host not in hosts]
-    if (
-        not ranks
-        and job.cluster.step
-        and len(job.cluster.members) == job.cluster.step.tasks
-        and all(m.ranks for m in others)
-    ):
+    all_report = job.cluster.step and len(job.cluster.members) == job.cluster.step.tasks
+    if not ranks and all_report and all(member.ranks for member in others):
         # It died before it could tell its ranks, so they are those that nobody else has.
-        ranks = sorted(
-            set(range(max((m.world_size or 0 for m in others), default=0))) - set(_ranks_of(others))
-        )
+        size = max((member.world_size or 0 for member in others), default=0)
+        ranks = sorted(set(range(size)).difference(_ranks_of(others)))
     summary = f"{name_hosts(hosts)}{f' ({name_ranks(ranks)})' if ranks else ''} {what}"
     found = Hypothesis("node-unreachable", summary, ranks=ranks, details={"hosts": ",".join(hosts)})
     if silent_s := min(member.silent_s or 0 for member in members):

@@ -1,10 +1,8 @@
 """Every rule, and the one way in which they are run."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 
-from unhang.facts.job.model import Job
-from unhang.facts.job.ranks import Source
+from unhang.facts.job import Job, Source
 from unhang.rules import (
     collectives,
     crashes,
@@ -21,6 +19,7 @@ from unhang.rules.faults import broken
 from unhang.rules.hypothesis import Hypothesis, Strength
 from unhang.rules.stillness import why_calm
 
+Rule = Callable[..., Iterable[Hypothesis]]
 # For the calls of each world, whichever source shows them.
 CALL_RULES = (collectives.mismatches, collectives.leavers, collectives.late_arrivals, stalls.stalls)
 # For processes that stand still.
@@ -41,15 +40,11 @@ ENDING_RULES = (network.offered_loopback, network.lost_node, endings.endings)
 
 def from_the_job(job: Job) -> list[Hypothesis]:
     """What the ranks' calls and processes suggest."""
-    found = [
-        each for rule in ENDING_RULES for each in run(job, rule.__name__, partial(rule, job), Source.LIVE)
-    ]
     calm = job.watch is not None and bool(why_calm(job))
-    for rule in () if calm else STALL_RULES:
-        found += run(job, rule.__name__, partial(rule, job), Source.LIVE)
+    found = _run(job, Source.LIVE, ENDING_RULES if calm else (*ENDING_RULES, *STALL_RULES), job)
     for world in (world for world in job.worlds if not (world.watched and calm)):
-        rules = [partial(rule, world) for rule in CALL_RULES] + [partial(transport.stalled_calls, job, world)]
-        for each in (each for rule in rules for each in run(job, rule.func.__name__, rule, world.source)):
+        own = _run(job, world.source, CALL_RULES, world)
+        for each in own + _run(job, world.source, [transport.stalled_calls], job, world):
             each.hung = True
             found.append(each.doubtful(world.is_moving and each.strength is not Strength.PROVEN))
     return found
@@ -57,19 +52,19 @@ def from_the_job(job: Job) -> list[Hypothesis]:
 
 def from_the_logs(job: Job) -> list[Hypothesis]:
     """What the words of the texts suggest."""
-    if job.read_logs is None:
-        return []
-    from unhang.rules.log_hints import RULES  # Their tables are slow to load.
+    from unhang.rules.log_hints import RULES, timeouts  # Their tables are slow to load.
 
-    return [each for rule in RULES for each in run(job, rule.__module__, partial(rule, job), Source.LOG)]
+    around = _run(job, Source.LOG, [timeouts.around_timeouts], job, job.logs)
+    return _run(job, Source.LOG, RULES, job.logs) + around
 
 
-def run(job: Job, name: str, rule: Callable[[], Iterable[Hypothesis]], source: Source) -> list[Hypothesis]:
-    try:
-        found = list(rule())
-    except Exception as error:
-        job.blind_spots.append(broken(name, error))
-        return []
+def _run(job: Job, source: Source, rules: Iterable[Rule], *given: object) -> list[Hypothesis]:
+    found: list[Hypothesis] = []
+    for rule in rules:
+        try:
+            found += list(rule(*given))
+        except Exception as error:
+            job.blind_spots.append(broken(rule.__name__, error))
     for each in found:
         each.source = source
     return found

@@ -2,9 +2,8 @@
 
 from collections import Counter
 
+from unhang.facts.job import Job, JobProcess
 from unhang.facts.job.cluster import is_loopback, name_hosts, own_processes, plain_address
-from unhang.facts.job.model import Job
-from unhang.facts.job.processes import JobProcess
 from unhang.model.report import Fix
 from unhang.rules.hypothesis import Hypothesis
 from unhang.rules.words import verb, who
@@ -12,20 +11,23 @@ from unhang.rules.words import verb, who
 FROM_HOST_NAME = "Without GLOO_SOCKET_IFNAME, Gloo offers the address of its host's name; see /etc/hosts."
 
 
-def different_rendezvous(job: Job, joining: list[JobProcess]) -> Hypothesis | None:
+def across_nodes(job: Job, joining: list[JobProcess], is_explained: bool) -> Hypothesis | None:
+    found = _different_rendezvous(job, joining) or _wrong_interface(job, joining)
+    return found or _too_few(job, joining, is_explained)
+
+
+def is_connected(process: JobProcess, port: str) -> bool:
+    return any(s.state == "ESTABLISHED" and str(s.remote[1]) == port for s in process.now.sockets)
+
+
+def _different_rendezvous(job: Job, joining: list[JobProcess]) -> Hypothesis | None:
     """Some cannot connect, and were given another address than the node that listens."""
     places = {process: process.meeting_place for process in joining}
     host = next(((a.node.host, p.address) for a, p in places.items() if p and p.listening), None)
     if host is None:
         return None
     port = host[1].rpartition(":")[2]
-    lost = [
-        process
-        for process, place in places.items()
-        if place
-        and not place.listening
-        and not any(s.state == "ESTABLISHED" and str(s.remote[1]) == port for s in process.now.sockets)
-    ]
+    lost = [p for p, place in places.items() if place and not place.listening and not is_connected(p, port)]
     if not lost:
         return None
     used = sorted({place.address for process in lost if (place := places[process])})[0]
@@ -38,7 +40,7 @@ def different_rendezvous(job: Job, joining: list[JobProcess]) -> Hypothesis | No
     return found
 
 
-def wrong_interface(job: Job, joining: list[JobProcess]) -> Hypothesis | None:
+def _wrong_interface(job: Job, joining: list[JobProcess]) -> Hypothesis | None:
     """The rendezvous works, and the addresses that the ranks swapped through it do not."""
     working = Counter(
         name
@@ -53,9 +55,7 @@ def wrong_interface(job: Job, joining: list[JobProcess]) -> Hypothesis | None:
         return None
     good = working.most_common(1)[0][0]
     ranks = [process for process in joining if process.rank is not None]
-    dialling = [
-        link for link in job.cluster.dead_links if link.opening and link.address in job.cluster.owners
-    ]
+    dialling = [e for e in job.cluster.dead_links if e.opening and e.address in job.cluster.owners]
     hidden = [process for process in ranks if _listens_only_on_loopback(process)]
     if dialling:
         link = dialling[0]
@@ -64,42 +64,34 @@ def wrong_interface(job: Job, joining: list[JobProcess]) -> Hypothesis | None:
             summary = (
                 f"the rendezvous works, but {link.host} cannot connect to the ranks' own ports on {host}"
             )
-            fix = Fix("Open all TCP ports between the nodes: Gloo and NCCL choose theirs at random.")
-            return Hypothesis("node-unreachable", summary, ranks=[], fixes=[fix])
-        found = Hypothesis(
-            "wrong-interface", f"the ranks use {name}, over which the nodes cannot connect", ranks=[]
-        )
-        found.because("TCP", f"{link.host} dials {link.address} ({name} of {host}) and gets no answer.")
+            advice = "Open all TCP ports between the nodes: Gloo and NCCL choose theirs at random."
+            return Hypothesis("node-unreachable", summary).advise(advice)
+        summary = f"the ranks use {name}, over which the nodes cannot connect"
+        text = f"{link.host} dials {link.address} ({name} of {host}) and gets no answer."
     elif hidden:
         hosts = name_hosts(process.node.host for process in hidden)
-        found = Hypothesis(
-            "wrong-interface", f"the ranks on {hosts} offer their peers a loopback address", ranks=[]
-        )
-        found.because("TCP", f"They listen only there. {FROM_HOST_NAME}")
+        summary = f"the ranks on {hosts} offer their peers a loopback address"
+        text = f"They listen only there. {FROM_HOST_NAME}"
     else:
         return None
-    found.fixes = [use_interface(good, "over which the rendezvous works")]
-    return found
+    fix = use_interface(good, "over which the rendezvous works")
+    return Hypothesis("wrong-interface", summary, fixes=[fix]).because("TCP", text)
 
 
-def use_interface(interface: str, why: str) -> Fix:
-    return Fix(
-        f"Use {interface}, {why}.", env={"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
-    )
+def use_interface(name: str, why: str) -> Fix:
+    return Fix(f"Use {name}, {why}.", env={"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name})
 
 
 def _listens_only_on_loopback(process: JobProcess) -> bool:
-    port = process.rendezvous.rpartition(":")[2]
+    port = process.rendezvous_port
     own = [s.local[0] for s in process.now.sockets if s.state == "LISTEN" and str(s.local[1]) != port]
     making_group = any(frame.function == "_new_process_group_helper" for frame in process.main.frames)
     return making_group and bool(own) and all(map(is_loopback, own))
 
 
-def too_few(job: Job, joining: list[JobProcess], already_sure: bool) -> Hypothesis | None:
+def _too_few(job: Job, joining: list[JobProcess], already_sure: bool) -> Hypothesis | None:
     step, count = job.cluster.step, len(job.cluster.members)
-    launch = next(
-        (member.launch for member in job.cluster.members if member.launch and member.launch.nodes), None
-    )
+    launch = next((m.launch for m in job.cluster.members if m.launch and m.launch.nodes), None)
     here = {process.rank for process in job.live.ranks}
     size = max((member.world_size or 0 for member in job.cluster.members), default=0)
     if launch and launch.nodes and not size:
@@ -142,14 +134,14 @@ def _nobody_else_came(job: Job, joining: list[JobProcess]) -> bool:
     for process in joining:
         place = process.meeting_place
         if place and place.listening:
+            several = len(job.cluster.members) > 1
             return place.outside_clients == 0 or (
-                len(job.cluster.members) > 1 and _only_members_dial(job, place.address)
+                several and _only_members_dial(job, process.rendezvous_port)
             )
     return False
 
 
-def _only_members_dial(job: Job, address: str) -> bool:
-    port = address.rpartition(":")[2]
+def _only_members_dial(job: Job, port: str) -> bool:
     sockets = [s for node in job.cluster.nodes for process in own_processes(node) for s in process.sockets]
     ours = {(plain_address(s.local[0]), s.local[1]) for s in sockets}
     callers = [s.remote for s in sockets if s.state == "ESTABLISHED" and str(s.local[1]) == port]

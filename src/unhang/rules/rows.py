@@ -3,15 +3,22 @@
 from collections.abc import Collection
 from functools import lru_cache
 
-from unhang.facts.job.calls import Call, disagreeing
-from unhang.facts.job.departures import Departure
-from unhang.facts.job.gpus import figures, gpus_of
-from unhang.facts.job.model import Job
-from unhang.facts.job.processes import JobProcess
-from unhang.facts.job.ranks import Presence, Rank, Source
-from unhang.facts.job.wait_graph import MatchedCall
-from unhang.facts.job.waits import ON_LOCK_FILES, WaitKind
-from unhang.facts.job.world import World
+from unhang.facts.job import (
+    ON_LOCK_FILES,
+    Call,
+    Departure,
+    Job,
+    JobProcess,
+    MatchedCall,
+    Presence,
+    Rank,
+    Source,
+    WaitKind,
+    World,
+    gpus_of,
+)
+from unhang.facts.job.calls import disagreeing
+from unhang.facts.job.gpus import figures
 from unhang.facts.machine import cards
 from unhang.model.frames import Stack, locate, own_frame
 from unhang.model.live import Frame
@@ -24,6 +31,7 @@ from unhang.rules.words import arguments, made_at
 LAST_CALLS = 6
 MOST_FRAMES = 40
 MOST_GPUS = 8
+NO_DUMP = "left no dump"
 MOST_NAMED = 64  # A rank is taken out of the set that it waits for only while that stays cheap.
 
 _shared_row = lru_cache(maxsize=4096)(CollectiveRow)
@@ -38,27 +46,21 @@ def rows(job: Job, top: Hypothesis | None) -> list[ProcessRow]:
     found, names = [], Names()
     for world in (world for world in job.worlds if world.source is not Source.LOG):
         for number in sorted(world.ranks if world.watched else world.everyone):
-            rank = world.ranks.get(number) or Rank(
-                number, world.source, Presence.SILENT, remark="left no dump"
-            )
+            rank = world.ranks.get(number) or Rank(number, world.source, Presence.SILENT, remark=NO_DUMP)
             if rank.presence is not Presence.EXITED:
                 found.append(_rank(job, world, rank, number in culprits or rank.process in blamed, names))
     helpers = [each for each in live.working if each.owner and each.rank is None]
     others = [*(twin for world in job.worlds for twin in world.twins), *blamed, *helpers[:4]]
     others += [] if live.ranks else [each for each in live.involved if each.main.frames]
     shown = {process for world in job.worlds for process in world.processes}
-    return found + [
-        _process(job, each, each in blamed) for each in dict.fromkeys(others) if each not in shown
-    ]
+    return found + [_process(job, p, p in blamed) for p in dict.fromkeys(others) if p not in shown]
 
 
 def _rank(job: Job, world: World, rank: Rank, culprit: bool, names: Names) -> ProcessRow:
-    row = (
-        _process(job, rank.process, culprit)
-        if rank.process
-        else ProcessRow(rank=rank.number, host=None, pid=None)
-    )
-    row.culprit = culprit
+    if rank.process:
+        row = _process(job, rank.process, culprit)
+    else:
+        row = ProcessRow(rank=rank.number, host=None, pid=None, culprit=culprit)
     held = [] if rank.is_elsewhere else world.waits.blocked.get(rank.number, [])
     call = held[0].calls[rank.number] if held else next(iter(rank.open), None)
     doing = rank.remark or (f"in {call.op}" if call and call.op else "in no recorded call")
@@ -131,13 +133,8 @@ def _departed(gone: Departure, top: Hypothesis | None) -> ProcessRow:
     culprit = top is not None and gone.rank in top.blamed_ranks()
     doing = f"raised {error.type}" if error else "timed out" if gone.gave_up else ""
     if top and not doing:
-        doing = (
-            f"ended by {signal_name(-code)}"
-            if code and code < 0
-            else "exited"
-            if gone.agent.exiting
-            else "ended"
-        )
+        doing = "exited" if gone.agent.exiting else "ended"
+        doing = f"ended by {signal_name(-code)}" if code and code < 0 else doing
     frames = error.frames if error else []
     location = locate(frames) or (top.location if top and culprit else None)
     row = ProcessRow(rank=gone.rank, host=gone.node.host, pid=gone.agent.pid, doing=doing, culprit=culprit)
@@ -146,9 +143,8 @@ def _departed(gone: Departure, top: Hypothesis | None) -> ProcessRow:
 
 
 def _locations(stack: Stack) -> list[Location]:
-    return [
-        f if isinstance(f, Location) else Location(f.file, f.line, f.function) for f in stack[:MOST_FRAMES]
-    ]
+    frames = stack[:MOST_FRAMES]
+    return [f if isinstance(f, Location) else Location(f.file, f.line, f.function) for f in frames]
 
 
 def gpu_tables(job: Job, top: Hypothesis | None) -> list[Table]:
@@ -164,8 +160,5 @@ def gpu_tables(job: Job, top: Hypothesis | None) -> list[Table]:
             found.append([process.name, name, gpu.uuid[:12], figures(gpu), memory])
     guessed = " (? where the driver does not list the pid)" if any("? " in row[1] for row in found) else ""
     title = f"GPUs{guessed}{f', first {MOST_GPUS} of {len(found)}' if found[MOST_GPUS:] else ''}"
-    return (
-        [Table("gpus", title, ["Process", "GPU", "UUID", "Activity", "Memory"], found[:MOST_GPUS])]
-        if found
-        else []
-    )
+    columns = ["Process", "GPU", "UUID", "Activity", "Memory"]
+    return [Table("gpus", title, columns, found[:MOST_GPUS])] if found else []

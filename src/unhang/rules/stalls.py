@@ -4,13 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from unhang.facts.job import CallState, MatchedCall, Presence, World, group_by
 from unhang.facts.job.anomalies import only_leaders
-from unhang.facts.job.calls import CallState, group_by
-from unhang.facts.job.ranks import Presence
-from unhang.facts.job.wait_graph import MatchedCall
-from unhang.facts.job.world import World
-from unhang.model.frames import locate
-from unhang.model.report import Evidence, Fix
+from unhang.model.report import Evidence
 from unhang.rules.hypothesis import Hypothesis, Strength
 from unhang.rules.words import cite_calls, label, made_at, sentence, verb, where, whom
 
@@ -64,9 +60,8 @@ def find_ends(world: World) -> Ends:
         return found
     idle = {number: IDLE for number in ends if not world.ranks[number].open}
     # Gloo records no send or receive, and a watchdog names no peer, so one of these may wait for another.
-    blind = any(g.backend == "gloo" and g.has_p2p for g in world.groups) or all(
-        e.call.is_blind for e in waits.stuck
-    )
+    blind = any(group.backend == "gloo" and group.has_p2p for group in world.groups)
+    blind |= all(each.call.is_blind for each in waits.stuck)
     found.outnumbered = len(idle) > len(waits.blocked) and not world.halted
     found.add(idle, sure=(not blind or len(idle) == 1) and not found.outnumbered)
     _add_missing(world, found)
@@ -97,13 +92,10 @@ def _add_missing(world: World, found: Ends) -> None:
             # A neighbour in a pipeline waits for a rank whether that is at fault or only held up.
             weak = each.call.p2p and (bool(found.sure) or len(world.missing) > 1)
             if number in world.ranks or len(world.unseen) == 1:
-                found.add(
-                    {number: SILENT}, number in world.ranks and not (earlier or weak or number in may_wait)
-                )
+                excused = earlier or weak or number in may_wait
+                found.add({number: SILENT}, sure=number in world.ranks and not excused)
     for each in stuck:
-        if (
-            each.awaited and each.awaited <= found.sure.keys()
-        ):  # It may wait there too, or be a second culprit.
+        if each.awaited and each.awaited <= found.sure.keys():  # It may wait there, or be a second culprit.
             found.add(dict.fromkeys((each.unknown & world.missing) - world.unseen, SILENT), sure=False)
 
 
@@ -132,9 +124,8 @@ def _add_unseen_members(world: World, found: Ends) -> None:
 def _stalled(world: World, ranks: dict[int, str], strength: Strength) -> Hypothesis:
     waits, them = world.waits, whom(ranks)
     held = [each for each in waits.stuck if not ranks.keys().isdisjoint(each.awaited | each.unknown)]
-    held = sorted(
-        held or waits.agreed or waits.stuck, key=lambda e: (e.call.p2p, -len(e.arrived), e.call.created)
-    )
+    held = held or waits.agreed or waits.stuck
+    held = sorted(held, key=lambda each: (each.call.p2p, -len(each.arrived), each.call.created))
     summary = f"{them} may be what the others wait for"
     if strength is Strength.WHO:
         others = len(waits.blocked.keys() - ranks.keys()) or len(held[0].calls)
@@ -144,15 +135,13 @@ def _stalled(world: World, ranks: dict[int, str], strength: Strength) -> Hypothe
         summary = f"{them} {did}, and {waiting} as a result"
     blamed = [rank.process for number in ranks if (rank := world.ranks.get(number)) and rank.process]
     found = Hypothesis("rank-stalled", summary, blamed, ranks=list(ranks), strength=strength)
-    found.location = locate(blamed[0].wait.thread.frames) if blamed else None
+    found.location = blamed[0].wait.location if blamed else None
     found.evidence = [_held_up(world, each) for each in held[:MOST_LINES]]
     for alike in group_by(sorted(ranks), ranks.__getitem__):
-        found.evidence.append(Evidence(world.source.value, sentence(_reason(world, ranks[alike[0]], alike))))
-    found.fixes = [
-        Fix(f"Read the end of the log of {them}, and dmesg there. The others' timeouts only follow.")
-    ]
+        found.because(world.source.value, sentence(_reason(world, ranks[alike[0]], alike)))
+    found.advise(f"Read the end of the log of {them}, and dmesg there. The others' timeouts only follow.")
     if not world.watched:
-        found.fixes.append(Fix("While the job is stuck, this shows each rank's line:", ["unhang", "attach"]))
+        found.advise("While the job is stuck, this shows each rank's line:", "unhang", "attach")
     return found
 
 
@@ -167,10 +156,8 @@ def _held_up(world: World, matched: MatchedCall) -> Evidence:
 def _reason(world: World, why: str, numbers: list[int]) -> str:
     them, rank = whom(numbers), world.ranks.get(numbers[0])
     if why == SILENT or rank is None:
-        remark = rank.remark if rank else "left nothing"
-        return (
-            f"{them} {remark}, as happens when a process is dead or wedged. Check that no file was left out."
-        )
+        did = f"{them} {rank.remark if rank else 'left nothing'}"
+        return f"{did}, as happens when a process is dead or wedged. Check that no file was left out."
     if why == IDLE:
         last = f"; the last was {label(rank.calls[-1])}{where(rank, rank.calls[-1])}" if rank.calls else ""
         return rank.remark or f"{verb(them, 'is', 'are')} in no recorded call{last}."
@@ -186,7 +173,6 @@ def _extra_call(world: World) -> Hypothesis:
     waiting = sorted(world.waits.blocked)
     rank, call = world.ranks[waiting[0]], world.waits.blocked[waiting[0]][0].calls[waiting[0]]
     summary = f"{whom(waiting)} may have made a call that the others do not make"
-    evidence = [cite_calls(rank, [call])]
-    return Hypothesis(
-        "collective-mismatch", summary, [], made_at(rank, call), evidence, ranks=waiting
-    ).doubtful()
+    found = Hypothesis("collective-mismatch", summary, [], made_at(rank, call), [cite_calls(rank, [call])])
+    found.ranks = waiting
+    return found.doubtful()

@@ -1,7 +1,6 @@
 """Whether a running job is still, and what that allows to be said or done."""
 
-from unhang.facts.job.model import Job
-from unhang.facts.job.waits import WaitKind, passes
+from unhang.facts.job import Job, WaitKind, passes
 from unhang.model.live import Watch
 from unhang.rules.hypothesis import Hypothesis, Settles
 
@@ -34,9 +33,8 @@ def is_ripe(watch: Watch, hypothesis: Hypothesis) -> bool:
 
 def has_begun_work(job: Job) -> bool:
     """Whether the job has used torch for more than importing it, as an idle web UI has not."""
-    agents = [each.agent for each in job.live.processes if each.agent] + [
-        each.agent for each in job.departures
-    ]
+    agents = [each.agent for each in job.live.processes if each.agent]
+    agents += [each.agent for each in job.departures]
     if any(agent.rank is not None or agent.progress or set(agent.uses) - {"cuda"} for agent in agents):
         return True
     return any(

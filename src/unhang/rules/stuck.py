@@ -3,19 +3,22 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from unhang.facts.job.model import Job
-from unhang.facts.job.processes import JobProcess
-from unhang.facts.job.waits import ON_LOCK_FILES, Wait, WaitKind
-from unhang.model.frames import is_user, locate
+from unhang.facts.job import ON_LOCK_FILES, Job, JobProcess, WaitKind, passes
+from unhang.model.frames import is_user, locate, user_frame
 from unhang.model.ranks import name_ranks
-from unhang.model.report import Fix
 from unhang.rules.collectives import has_finished
-from unhang.rules.crashes import is_own_fault, lingering, raised
+from unhang.rules.crashes import is_own_fault, lingering, raised_in
 from unhang.rules.hypothesis import Hypothesis, Settles, Strength
-from unhang.rules.threads import blocked_threads, stuck_at
-from unhang.rules.words import at, sentence
+from unhang.rules.threads import blocked_threads, held_gil, stuck_at
+from unhang.rules.words import at, place, sentence
 
 MOST_HYPOTHESES = 64
+IN_IO = {"open": "opening", "read": "reading", "write": "writing to", "connect": "opening"}
+IDLING = {
+    WaitKind.SLEEP: "sleeps",
+    WaitKind.CHILD: "waits for a child process",
+    WaitKind.OTHER_PROCESS: "waits for another process",
+}
 
 
 def stuck(job: Job) -> Iterator[Hypothesis]:
@@ -29,11 +32,8 @@ def stuck(job: Job) -> Iterator[Hypothesis]:
         if others:
             first.blamed += [process for other in others for process in other.blamed]
             if first.certain and not all(other.certain for other in others):
-                first.certain, first.strength, first.settles = (
-                    False,
-                    Strength.OBSERVED,
-                    Settles.AFTER_SHORT_STALL,
-                )
+                first.certain, first.strength = False, Strength.OBSERVED
+                first.settles = Settles.AFTER_SHORT_STALL
             if len(first.blamed_ranks()) > 1:
                 first.because("stack", f"The same holds for {name_ranks(first.blamed_ranks())}.")
         blamed = first.blamed_ranks()
@@ -51,10 +51,8 @@ def slow_rank(job: Job) -> Iterator[Hypothesis]:
         return
     awaited = [process for process in live.working if live.is_awaited(process)] or live.working
     process = awaited[0].owner or awaited[0]
-    frames = process.wait.thread.frames
-    found = Hypothesis(
-        "slow-rank", f"{process.name} is still working, at {at(frames)}", awaited, locate(frames)
-    )
+    summary = f"{process.name} is still working, at {place(process.wait.location)}"
+    found = Hypothesis("slow-rank", summary, awaited, process.wait.location)
     found.strength, found.settles, found.despite_work = Strength.SECONDARY, Settles.AT_ONCE, True
     found.because("process", f"{sentence(awaited[0].name)} is {awaited[0].work}.")
     if overdue:
@@ -67,7 +65,7 @@ def follow(job: Job, process: JobProcess, seen: set[JobProcess]) -> Hypothesis |
     seen.add(process)
     wait = process.wait
     if wait.kind is WaitKind.STOPPED:
-        return _stopped(job, process, wait)
+        return _stopped(job, process)
     if crashed := lingering(process):
         return crashed
     if wait.kind in (*ON_LOCK_FILES, WaitKind.SERVE) and not process.is_exiting:
@@ -75,132 +73,92 @@ def follow(job: Job, process: JobProcess, seen: set[JobProcess]) -> Hypothesis |
     if wait.kind is WaitKind.GPU and wait.spins and process.uses_data_parallel:
         return None
     if wait.on_peers:
-        return _inherited_group(process, wait)
+        return _inherited_group(process)
     if wait.kind is WaitKind.BATCH:
-        return _loader(job, process, wait, seen)
+        return _loader(job, process, seen)
     if wait.kind is WaitKind.INPUT:
-        return _prompt(process, wait)
+        return _prompt(process)
     if process.is_exiting and process.now.is_python:
-        return _exit(job, process, wait)
+        return _exit(job, process)
     if wait.kind in (WaitKind.CHILD, WaitKind.OTHER_PROCESS) or not process.now.is_python:
-        below = [
-            child
-            for child in job.live.awaited_processes(process)
-            if child not in seen and child.parent is process
-        ]
+        below = [p for p in job.live.awaited_processes(process) if p not in seen and p.parent is process]
         found = [follow(job, child, seen) for child in below]
         telling = [found for found in found if found and (found.location or found.cause != "rank-stalled")]
-        if telling and (
-            wait.kind is WaitKind.CHILD or telling[0].cause != "rank-stalled" or not process.now.is_python
-        ):
+        only_waits = wait.kind is WaitKind.CHILD or not process.now.is_python
+        if telling and (only_waits or telling[0].cause != "rank-stalled"):
             best = min(telling, key=lambda found: (found.cause == "rank-stalled", found.settles))
-            if not (best.location and is_user(best.location.file)):
-                best.location = locate(wait.thread.frames) or best.location
+            if not _is_in_own_code(best):
+                best.location = wait.location or best.location
             return best
-        if found and None in found:
+        if None in found:
             return None
     if not job.live.is_awaited(process) and any(each.kind is WaitKind.SERVE for each in process.waits):
         return None  # A service whose main thread only keeps it alive.
-    return (
-        _in_a_handler(job, process, wait)
-        or blocked_threads(process, wait)
-        or _io(process, wait)
-        or _stalled(job, process, wait)
-    )
+    in_process = _in_a_handler(job, process) or held_gil(process) or blocked_threads(process)
+    return in_process or _io(process) or _stalled(job, process)
 
 
-def _in_a_handler(job: Job, process: JobProcess, wait: Wait) -> Hypothesis | None:
+def _is_in_own_code(found: Hypothesis) -> bool:
+    return found.location is not None and is_user(found.location.file)
+
+
+def _in_a_handler(job: Job, process: JobProcess) -> Hypothesis | None:
     """An error was caught, and the handler sleeps for good. A loop that retries would wake."""
-    error = wait.thread.handling
-    if (
-        error is None
-        or not job.live.is_awaited(process)
-        or not process.slept_through(wait.thread)
-        or wait.kind is WaitKind.IO
-    ):
+    thread, error = process.wait.thread, process.wait.thread.handling
+    sleeps = process.wait.kind is not WaitKind.IO and process.slept_through(thread)
+    if not (error and sleeps and job.live.is_awaited(process)):
         return None
     if not is_own_fault(error) or not error.frames or not is_user(error.frames[-1].file):
         return None
-    found = raised(
-        process.name,
-        error,
-        process.owner.rank if process.owner else None,
-        ", and is blocked while handling it",
-    )
-    found.blamed = [process]
-    return found.because("stack", f"The handler waits at {at(wait.thread.frames)}.")
+    return raised_in(process, error).because("stack", f"The handler waits at {at(thread.frames)}.")
 
 
-def _stopped(job: Job, process: JobProcess, wait: Wait) -> Hypothesis:
-    by = "a debugger" if process.now.traced else "a signal such as SIGSTOP"
-    found = stuck_at("rank-stopped", f"{process.name} is suspended, by {by}", process, wait)
-    found.fixes = (
-        [Fix("Detach the debugger.")]
-        if process.now.traced
-        else [Fix("Resume it.", ["kill", "-CONT", str(process.pid)])]
-    )
+def _stopped(job: Job, process: JobProcess) -> Hypothesis:
+    if process.now.traced:
+        found = stuck_at("rank-stopped", "is suspended, by a debugger", process).advise(
+            "Detach the debugger."
+        )
+    else:
+        found = stuck_at("rank-stopped", "is suspended, by a signal such as SIGSTOP", process)
+        found.advise("Resume it.", "kill", "-CONT", str(process.pid))
     found.despite_work = job.live.is_awaited(process)
     return found.because("process", f"Process {process.pid} is in state {process.now.state}.")
 
 
-def _prompt(process: JobProcess, wait: Wait) -> Hypothesis:
-    debugging = any(frame.function in ("cmdloop", "do_wait_suspend") for frame in wait.thread.frames)
-    found = stuck_at(
-        "waiting-for-input",
-        f"{process.name} waits {'in a debugger' if debugging else 'for an answer on standard input'}",
-        process,
-        wait,
-    )
+def _prompt(process: JobProcess) -> Hypothesis:
+    wait = process.wait
+    debugging = passes(wait.thread.frames, "", "cmdloop", "do_wait_suspend")
+    does = "waits in a debugger" if debugging else "waits for an answer on standard input"
     where = "a terminal" if wait.target == "terminal" else "not a terminal, so nobody may be there to answer"
-    return found.because("stack", f"Its input is {where}.")
+    return stuck_at("waiting-for-input", does, process).because("stack", f"Its input is {where}.")
 
 
-def _inherited_group(process: JobProcess, wait: Wait) -> Hypothesis | None:
-    if process.communicates or not process.now.forked or wait.is_joining:
+def _inherited_group(process: JobProcess) -> Hypothesis | None:
+    if process.communicates or not process.now.forked or process.wait.is_joining:
         return None
-    return stuck_at(
-        "fork-unsafe",
-        f"{process.name} calls {wait.call} on a process group that it inherited by fork",
-        process,
-        wait,
-    )
+    does = f"calls {process.wait.call} on a process group that it inherited by fork"
+    return stuck_at("fork-unsafe", does, process)
 
 
-def _loader(job: Job, process: JobProcess, wait: Wait, seen: set[JobProcess]) -> Hypothesis | None:
+def _loader(job: Job, process: JobProcess, seen: set[JobProcess]) -> Hypothesis | None:
+    wait = process.wait
     workers = [each for each in process.descendants() if each.role == "worker" or each.pid in wait.pids]
     # A worker with nothing to do waits for its next index, in torch's own loop.
     fetching = [worker for worker in workers if _is_fetching(worker) or worker.now.state == "T"]
     fetching = fetching or [w for w in workers if not w.main.frames and w.pid in wait.pids[:1]]
     if not fetching:
-        found = stuck_at(
-            "dataloader-stuck",
-            f"{process.name} waits for a batch that no worker is preparing",
-            process,
-            wait,
-            firm=False,
-        )
-        found.details["idle"] = str(len(workers))
-        return found.because(
-            "stack", f"Its {len(workers)} workers are idle or cannot be read. One may have printed an error."
-        )
+        found = stuck_at("dataloader-stuck", "waits for a batch that no worker is preparing", process, False)
+        text = f"Its {len(workers)} workers are idle or cannot be read. One may have printed an error."
+        return found.because("stack", text).noting(idle=str(len(workers)))
     worker = min(fetching, key=lambda each: each.pid not in wait.pids[:1])
     inner = follow(job, worker, seen)
     if inner is None or inner.cause in ("fork-unsafe", "rank-stopped", "waiting-for-input"):
         return inner
-    held = worker.wait
-    found = stuck_at(
-        "dataloader-stuck",
-        f"{process.name} waits for a batch from a DataLoader worker that is blocked",
-        worker,
-        held,
-        inner.settles is not Settles.AFTER_FULL_STALL,
-    )
-    in_own_code = inner.location is not None and is_user(inner.location.file)
-    found.location = inner.location if in_own_code else locate(wait.thread.frames)
-    found.evidence = []
-    found.because("stack", f"{sentence(inner.summary)}.")
-    found.evidence += inner.evidence
-    return found
+    summary = f"{process.name} waits for a batch from a DataLoader worker that is blocked"
+    location = inner.location if _is_in_own_code(inner) else wait.location
+    found = Hypothesis("dataloader-stuck", summary, [worker], location)
+    found.because("stack", f"{sentence(inner.summary)}.").evidence += inner.evidence
+    return found.firm(inner.settles is not Settles.AFTER_FULL_STALL)
 
 
 def _is_fetching(worker: JobProcess) -> bool:
@@ -209,8 +167,8 @@ def _is_fetching(worker: JobProcess) -> bool:
     return any(frame.function == "fetch" or is_user(frame.file) for frame in inside)
 
 
-def _exit(job: Job, process: JobProcess, wait: Wait) -> Hypothesis | None:
-    world = job.live.world_of.get(process)
+def _exit(job: Job, process: JobProcess) -> Hypothesis | None:
+    wait, world = process.wait, job.live.world_of.get(process)
     if world and job.live.is_awaited(process) and has_finished(world.ranks[process.rank or 0]):
         return None  # It has left early. That it cannot exit only keeps its peers from noticing.
     if wait.thread is not process.main:
@@ -219,71 +177,40 @@ def _exit(job: Job, process: JobProcess, wait: Wait) -> Hypothesis | None:
         what = "it waits for a child process that does not end"
     else:
         what = "its clean-up does not return"
-    found = stuck_at(
-        "exit-hang",
-        f"{process.name} has finished but cannot exit: {what}",
-        process,
-        wait,
-        firm=not wait.timed,
-    )
+    found = stuck_at("exit-hang", f"has finished but cannot exit: {what}", process, firm=not wait.timed)
     if wait.kind is WaitKind.CHILD:
-        lines = (
-            locate(child.main.frames)
-            for child in process.children
-            if any(is_user(f.file) for f in child.main.frames)
-        )
+        lines = (locate(child.main.frames) for child in process.children if user_frame(child.main.frames))
         found.location = next(lines, found.location)
     return found
 
 
-def _io(process: JobProcess, wait: Wait) -> Hypothesis | None:
+def _io(process: JobProcess) -> Hypothesis | None:
+    wait, call = process.wait, process.wait.thread.syscall
     # Any program may idle in a read. One that cannot get rid of its output is stuck.
-    if wait.kind is not WaitKind.IO or not (
-        process.now.is_python or wait.call == "write" or wait.thread.state == "D"
-    ):
+    telling = process.now.is_python or wait.call == "write" or wait.thread.state == "D"
+    if wait.kind is not WaitKind.IO or not telling:
         return None
-    call = wait.thread.syscall
     peer = next((s.remote for s in process.now.sockets if wait.target == f"socket:[{s.inode}]"), None)
     target = f"a connection to {peer[0]}:{peer[1]}" if peer else wait.target or "a file or a connection"
-    doing = {"open": "opening", "read": "reading", "write": "writing to", "connect": "opening"}.get(
-        wait.call, "on"
-    )
-    found = stuck_at("stuck-io", f"{process.name} is blocked {doing} {target}", process, wait, firm=False)
+    found = stuck_at("stuck-io", f"is blocked {IN_IO.get(wait.call, 'on')} {target}", process, firm=False)
     if call and call.name == "open" and call.target_kind == "fifo":
-        found.firm()
-        found.because("kernel", "It is a FIFO, and nothing has opened the other end.")
-    elif wait.thread.state == "D":
-        found.because(
-            "kernel",
-            "The wait cannot be interrupted "
-            f"({wait.thread.wchan or 'state D'}): a disk or a mount does not answer.",
-        )
-    else:
-        found.because("kernel", "No data has moved on it.")
-    return found
+        return found.firm().because("kernel", "It is a FIFO, and nothing has opened the other end.")
+    if wait.thread.state == "D":
+        text = f"The wait cannot be interrupted ({wait.thread.wchan or 'state D'})"
+        return found.because("kernel", f"{text}: a disk or a mount does not answer.")
+    return found.because("kernel", "No data has moved on it.")
 
 
-def _stalled(job: Job, process: JobProcess, wait: Wait) -> Hypothesis:
-    doing = {
-        WaitKind.SLEEP: "sleeps",
-        WaitKind.CHILD: "waits for a child process",
-        WaitKind.OTHER_PROCESS: "waits for another process",
-    }
-    found = stuck_at(
-        "rank-stalled",
-        f"{process.name} {doing.get(wait.kind, 'does not move')}, and does no work",
-        process,
-        wait,
-        firm=False,
-    )
+def _stalled(job: Job, process: JobProcess) -> Hypothesis:
+    wait = process.wait
+    does = f"{IDLING.get(wait.kind, 'does not move')}, and does no work"
+    found = stuck_at("rank-stalled", does, process, firm=False)
     if wait.kind is WaitKind.CHILD and process.children:
         found.because("process", f"Its child is idle: {' '.join(process.children[0].now.argv)[:160]}")
     if wait.thread.frames and wait.thread.frames[0].loop:
         found.because("source", f"It polls: {wait.thread.frames[0].loop}")
     # With no counters, a slow loop that mostly sleeps looks the same, unless other ranks are kept waiting.
-    uncounted = (
-        not process.is_counted and not job.live.is_awaited(process) and not process.slept_through(wait.thread)
-    )
+    is_still = process.is_counted or job.live.is_awaited(process) or process.slept_through(wait.thread)
     found.strength = Strength.WHO
-    found.doubtful(uncounted or wait.kind in (WaitKind.GPU, WaitKind.RUNNING))
+    found.doubtful(not is_still or wait.kind in (WaitKind.GPU, WaitKind.RUNNING))
     return found.because("process", "It used no CPU, disk or network worth counting.")

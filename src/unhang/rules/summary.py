@@ -1,9 +1,7 @@
 """The report's one sentence where no finding gives it, and the notes beside it."""
 
+from unhang.facts.job import Job, Source, World
 from unhang.facts.job.cluster import differences, name_hosts
-from unhang.facts.job.model import Job
-from unhang.facts.job.ranks import Source
-from unhang.facts.job.world import World
 from unhang.model.live import Watch
 from unhang.model.ranks import name_ranks
 from unhang.rules.hypothesis import Hypothesis
@@ -36,9 +34,8 @@ def busy_line(job: Job, watch: Watch) -> str:
 
 def doubt(job: Job, watch: Watch, hypotheses: list[Hypothesis]) -> str:
     """For a running job that is still, with no cause that is likely."""
-    if job.cluster.silent and (
-        silence := next((h for h in hypotheses if h.cause == "node-unreachable"), None)
-    ):
+    silence = next((each for each in hypotheses if each.cause == "node-unreachable"), None)
+    if silence and job.cluster.silent:
         return f"{silence.summary}."
     if job.cluster.is_blind and any(each.wait.is_joining for each in job.live.processes):
         return "The ranks here wait for nodes that cannot be seen from here, and may be starting."
@@ -60,10 +57,8 @@ def of_dumps(job: Job, world: World, has_candidates: bool) -> tuple[bool, str]:
     if unread and not any(rank.calls for rank in world.ranks.values()):
         return False, "The dumps record no call of a known rank."
     if unread:
-        return (
-            False,
-            f"No call is unfinished in the dumps that were read ({len(read)} of {world.size} ranks).",
-        )
+        count = f"{len(read)} of {world.size} ranks"
+        return False, f"No call is unfinished in the dumps that were read ({count})."
     return True, f"Every recorded call has finished on {name_ranks(read)}."
 
 
@@ -90,9 +85,7 @@ def _differences(job: Job) -> list[str]:
     found = differences(job.cluster.nodes, job.cluster.members)
     names, said = sorted(found, key=lambda name: name.startswith("NCCL_")), []
     for name in names[:MOST_DIFFERENCES]:
-        values = [
-            f"{value[:LONGEST_VALUE]} on {name_hosts(hosts, 2)}" for value, hosts in found[name].items()
-        ]
+        values = [f"{text[:LONGEST_VALUE]} on {name_hosts(hosts, 2)}" for text, hosts in found[name].items()]
         said.append(f"The nodes differ: {name} is {'; '.join(values[:3])}{'; ...' * (len(values) > 3)}.")
     if rest := names[MOST_DIFFERENCES:]:
         said.append(f"They also differ in {name_hosts(rest, 4)}.")

@@ -2,13 +2,9 @@
 
 from collections.abc import Iterator
 
-from unhang.facts.job.calls import DESTROY, JOIN, UNKNOWN, Call, group_by, minority
-from unhang.facts.job.gpus import GpuState, gpu_state, gpus_of
-from unhang.facts.job.model import Job
-from unhang.facts.job.processes import JobProcess
+from unhang.facts.job import Call, GpuState, Job, JobProcess, World, gpu_state, gpus_of, group_by, minority
+from unhang.facts.job.calls import DESTROY, JOIN, UNKNOWN
 from unhang.facts.job.waits import C10D
-from unhang.facts.job.world import World
-from unhang.model.frames import locate
 from unhang.model.report import Fix
 from unhang.rules.ddp import pinned_on
 from unhang.rules.gpu import PROBE, load_evidence, with_the_machine
@@ -33,9 +29,6 @@ WITHOUT_P2P = Fix(
     "on the same GPU, read dmesg there; between nodes, try NCCL_IB_DISABLE=1.",
     env={"NCCL_P2P_DISABLE": "1"},
 )
-SEE_THE_CALLS = Fix(
-    "Start the job with unhang run, on torch 2.4 or later, to see which collective is pending."
-)
 
 
 def stalled_calls(job: Job, world: World) -> Iterator[Hypothesis]:
@@ -55,11 +48,12 @@ def stalled_calls(job: Job, world: World) -> Iterator[Hypothesis]:
 
 
 def unknown_wait(processes: list[JobProcess]) -> Hypothesis:
-    lines = {locate(process.wait.thread.frames) for process in processes}
+    lines = {process.wait.location for process in processes}
     summary = f"{verb(who(processes), 'waits')} for the GPU, in a collective or behind a long kernel"
-    location, evidence = lines.pop() if len(lines) == 1 else None, load_evidence(processes)
-    return Hypothesis(
-        "rank-stalled", summary, [], location, evidence, [SEE_THE_CALLS], strength=Strength.VAGUE
+    found = Hypothesis("rank-stalled", summary, evidence=load_evidence(processes), strength=Strength.VAGUE)
+    found.location = lines.pop() if len(lines) == 1 else None
+    return found.advise(
+        "Start the job with unhang run, on torch 2.4 or later, to see which collective is pending."
     )
 
 
@@ -79,9 +73,8 @@ def _transport(job: Job, world: World, calls: list[Call]) -> Iterator[Hypothesis
         found.because("flight recorder", "Every member has made the same call, and none has work before it.")
     # Without the GPUs' readings, a long kernel before the call looks the same.
     only_spin = len(processes) == len(ranks) and all(gpu_state(p) is not GpuState.UNKNOWN for p in processes)
-    found.strength = (
-        Strength.OBSERVED if recorded and only_spin else Strength.HINT if whole else Strength.VAGUE
-    )
+    if not (recorded and only_spin):
+        found.strength = Strength.HINT if whole else Strength.VAGUE
     early = (call.seq or 0) <= EARLY_COLLECTIVES
     yield from with_the_machine(job, found, early)
     between, within = ["wrong-interface", "infiniband-fault"], ["p2p-broken", "nccl-known-bug"]
@@ -101,9 +94,8 @@ def _on_gloo(world: World, calls: list[Call]) -> Hypothesis:
     processes = [process for each in calls if (process := world.ranks[each.rank].process)]
     hidden = "the root, the reduction or the sizes" if call.seq else "the group, the root or the shapes"
     summary = f"{verb(callers(calls), 'waits')} in {label(call)}, although every rank has made that call"
-    found = _by_roots(world, calls) or pinned_on(
-        world, calls, [], "send-recv-deadlock" if call.p2p else "collective-mismatch", summary
-    )
+    cause = "send-recv-deadlock" if call.p2p else "collective-mismatch"
+    found = _by_roots(world, calls) or pinned_on(world, calls, [], cause, summary)
     found.because("TCP", f"No data moves between them, so the calls must differ in {hidden}.")
     found.firm(all(process.slept_through(process.wait.thread) for process in processes))
     return found.doubtful(any(socket.unsent for process in processes for socket in process.now.sockets))
@@ -114,12 +106,8 @@ def _by_roots(world: World, calls: list[Call]) -> Hypothesis | None:
 
     def root(call: Call) -> str | None:
         wait = world.ranks[call.rank].wait
-        frames = (
-            frame for frame in reversed(wait.thread.frames if wait else []) if frame.file.endswith(C10D)
-        )
-        return next(
-            filter(None, (frame.locals.get("src") or frame.locals.get("dst") for frame in frames)), None
-        )
+        given = [f.locals for f in reversed(wait.thread.frames if wait else []) if f.file.endswith(C10D)]
+        return next(filter(None, (each.get("src") or each.get("dst") for each in given)), None)
 
     sides = group_by(calls, root)
     if calls[0].p2p or len(sides) < 2 or any(root(side[0]) is None for side in sides):
@@ -127,8 +115,6 @@ def _by_roots(world: World, calls: list[Call]) -> Hypothesis | None:
     odd = minority(sides) if 2 * len(sides[0]) > len(calls[0].group.members) else []
     shown = sorted(sides, key=len)[:MOST_SHOWN]
     roots = "; ".join(f"{callers(side)} gave {root(side[0])}" for side in shown)
-    found = pinned_on(
-        world, calls, odd, "collective-mismatch", f"the ranks gave different roots to {calls[0].op}: {roots}"
-    )
-    found.fixes = [Fix("Pass the same src or dst on every rank. It is a global rank, even in a subgroup.")]
-    return found
+    summary = f"the ranks gave different roots to {calls[0].op}: {roots}"
+    found = pinned_on(world, calls, odd, "collective-mismatch", summary)
+    return found.advise("Pass the same src or dst on every rank. It is a global rank, even in a subgroup.")

@@ -1,9 +1,9 @@
 """From a bundle to a report. Only here is a confidence, a status or the order of findings set."""
 
+import math
 from dataclasses import dataclass, field
 
-from unhang.facts.job.model import Job
-from unhang.facts.job.ranks import Source
+from unhang.facts.job import Job, Source
 from unhang.facts.merge import build_job
 from unhang.model.bundle import Bundle
 from unhang.model.causes import CAUSES
@@ -57,10 +57,8 @@ def judge(bundle: Bundle) -> Report:
     if bundle.advice and report.findings:
         report.findings[0].fixes = bundle.advice.fixes
         report.notes += bundle.advice.notes
-    report.notes, report.unavailable = (
-        list(dict.fromkeys(report.notes)),
-        list(dict.fromkeys(report.unavailable)),
-    )
+    report.notes = list(dict.fromkeys(report.notes))
+    report.unavailable = list(dict.fromkeys(report.unavailable))
     return report
 
 
@@ -84,9 +82,7 @@ def _judge_job(job: Job, report: Report) -> None:
     report.unavailable += job.blind_spots
     if job.watch and job.running:
         counts_from_quiet = top is not None and not top.certain and not job.live.working
-        report.stalled_s = (
-            min(job.watch.still_s, job.watch.quiet_s) if counts_from_quiet else job.watch.still_s
-        )
+        report.stalled_s = min(job.watch.still_s, job.watch.quiet_s if counts_from_quiet else math.inf)
         report.hold = stillness.reason_to_hold(job, seen)
         report.tables = gpu_tables(job, top) if decision.is_troubled else []
     _name_hosts(report)
@@ -163,9 +159,7 @@ def _add_text(job: Job, decision: Decision, printed: list[Hypothesis], report: R
     elif log_hints.ran_to_its_end(job.logs) and not has_broken(job.blind_spots):
         decision.summary = "The job ran to its end, and nothing in the text shows a fault."
     else:
-        more = next(
-            (each.summary for each in reversed(printed) if each.hung and not each.ranks), "No more is known"
-        )
+        more = next((h.summary for h in reversed(printed) if h.hung and not h.ranks), "No more is known")
         decision.status, decision.summary = "inconclusive", f"Nothing in the text shows a fault. {more}."
     report.environment = job.logs.setup.summary()
     if not (job.watch and decision.answers):  # Then which warnings are harmless no longer matters.
@@ -176,12 +170,9 @@ def _findings(job: Job, decision: Decision) -> list[Finding]:
     answers, rest = decision.answers, decision.rest
     found = [_finding(each.cause, each, _confidence(each)) for each in answers]
     most = MOST_RUNNERS_UP if answers and CAUSES[answers[0].cause].says_why else MOST_CANDIDATES
-    candidates = weigh.candidates(
-        weigh.runners_up(rest, answers[0], job.watch is not None) if answers else rest
-    )
-    candidates = [(cause, each) for cause, each in candidates if cause not in (a.cause for a in answers)][
-        :most
-    ]
+    others = weigh.runners_up(rest, answers[0], job.watch is not None) if answers else rest
+    answered = {each.cause for each in answers}
+    candidates = [(cause, each) for cause, each in weigh.candidates(others) if cause not in answered][:most]
     if not decision.is_troubled:  # A job that ran to its end may yet have failed to exit.
         candidates = [(cause, each) for cause, each in candidates if cause == "exit-hang"]
     found += [_finding(cause, each, "possible") for cause, each in candidates]

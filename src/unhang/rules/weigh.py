@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from unhang.facts.job.ranks import Source
+from unhang.facts.job import Source
 from unhang.model.causes import CAUSES
 from unhang.model.causes.cause import BETWEEN
 from unhang.rules.hypothesis import Hypothesis, Strength
@@ -33,15 +33,12 @@ def best_in_text(printed: list[Hypothesis]) -> Hypothesis | None:
         deciding = [each for each in deciding if not each.survived]  # What it lived through is not the cause.
     if not deciding:
         return None
-    roots = (
-        each for each in deciding if deciding[0].cause in CAUSES[each.cause].explains and not each.survived
-    )
+    roots = (h for h in deciding if deciding[0].cause in CAUSES[h.cause].explains and not h.survived)
     top = next(roots, deciding[0])
     for each in sorted(printed, key=order):
         if each is not top and each.cause == top.cause and each.strength <= Strength.HINT:
-            top.evidence = [*top.evidence, *[e for e in each.evidence if e not in top.evidence][:2]][
-                :MOST_EVIDENCE
-            ]
+            new = [item for item in each.evidence if item not in top.evidence]
+            top.evidence = (top.evidence + new[:2])[:MOST_EVIDENCE]
             if not top.ranks or each.ranks == top.ranks:
                 top.location = top.location or each.location
             top.details = each.details | top.details
@@ -50,12 +47,10 @@ def best_in_text(printed: list[Hypothesis]) -> Hypothesis | None:
 
 def _demote_later_crashes(printed: list[Hypothesis]) -> None:
     """An ordinary error is the cause only if it is the first failure."""
-    errors = [
-        e.line for e in printed if e.is_error and e.line and e.strength < Strength.GUESS and not e.survived
-    ]
+    errors = [e for e in printed if e.is_error and e.strength < Strength.GUESS and not e.survived]
     for each in printed:
         line = each.line if each.strength == Strength.FIRST_ERROR else None
-        if line and any(error.source == line.source and error.index < line.index for error in errors):
+        if line and any(error.line and error.line.precedes(line) for error in errors):
             each.strength = Strength.VAGUE
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from unhang.facts.job.calls import Call, ProcessGroup, Sizes
-from unhang.facts.job.processes import JobProcess
-from unhang.facts.job.ranks import Rank, Source
+from unhang.facts.job import Call, JobProcess, ProcessGroup, Rank, Source
+from unhang.facts.job.calls import Sizes
 from unhang.facts.job.waits import in_backward
 from unhang.model.frames import Stack, is_plumbing, is_user, locate, posix_path
 from unhang.model.live import Error

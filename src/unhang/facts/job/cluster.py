@@ -116,9 +116,8 @@ class Cluster:
         if self.silent:
             return f"{name_hosts(member.host for member in self.silent)} stopped reporting"
         if self.step and self.lacks_tasks:
-            return (
-                f"only {len(self.members)} of {self.step.tasks} tasks report; all need the same --shared-dir"
-            )
+            seen = f"{len(self.members)} of {self.step.tasks}"
+            return f"only {seen} tasks report; all need the same --shared-dir"
         return ""
 
     def far_host(self, link: DeadLink) -> str | None:
@@ -136,11 +135,8 @@ def differences(nodes: list[Node], members: list[Member]) -> dict[str, dict[str,
             settings[node.host]["torch"] = agent.torch
         if env is not None:
             settings[node.host][""] = ""  # Its variables are known, so one that is absent is unset.
-            settings[node.host].update(
-                (name, value)
-                for name, value in env.items()
-                if name.startswith("NCCL_") and not name.startswith(PER_NODE)
-            )
+            names = [name for name in env if name.startswith("NCCL_") and not name.startswith(PER_NODE)]
+            settings[node.host] |= {name: env[name] for name in names}
     for member in members:
         settings[member.host].update(member.versions)
     found = {}

@@ -25,11 +25,8 @@ class Departure:
     @property
     def was_aborted(self) -> bool:
         """As NCCL's watchdog ends a rank, with no Python exception."""
-        return (
-            self.exit_code in (-SIGABRT, 128 + SIGABRT)
-            and self.agent.nccl_progress > 0
-            and not self.agent.error
-        )
+        aborted = self.exit_code in (-SIGABRT, 128 + SIGABRT)
+        return aborted and self.agent.nccl_progress > 0 and not self.agent.error
 
     @property
     def finished(self) -> bool:
@@ -70,9 +67,8 @@ def departures(node: Node) -> list[Departure]:
         codes[node.root] = node.exit_code
     parents = {agent.pid: agent for agent in node.departed + living}
     ranks = {id(agent): _rank(agent, parents.get(agent.parent)) for agent in node.departed + living}
-    begun = _start_of_last_attempt(
-        [a for a in node.departed + living if ranks[id(a)] is not None], living, ranks
-    )
+    ranked = [agent for agent in node.departed + living if ranks[id(agent)] is not None]
+    begun = _start_of_last_attempt(ranked, living, ranks)
     return [
         Departure(node, agent, ranks[id(agent)], codes.get(agent.pid))
         for agent in node.departed
@@ -83,9 +79,7 @@ def departures(node: Node) -> list[Departure]:
 def _rank(agent: Agent, parent: Agent | None) -> int | None:
     if agent.rank is not None:
         return agent.rank
-    inherited = parent is not None and (
-        parent.rank is not None or parent.env.get("RANK") == agent.env.get("RANK")
-    )
+    inherited = parent and (parent.rank is not None or parent.env.get("RANK") == agent.env.get("RANK"))
     return None if inherited else number(agent.env.get("RANK"))
 
 
@@ -96,9 +90,7 @@ def _start_of_last_attempt(agents: list[Agent], living: list[Agent], ranks: dict
     members: dict[int | None, Agent] = {}
     for agent in sorted(agents, key=lambda agent: agent.started):
         twin = members.get(ranks[id(agent)])
-        again = (
-            twin is not None and id(twin) not in alive and (not twin.exiting or twin.written <= agent.started)
-        )
+        again = twin and id(twin) not in alive and (not twin.exiting or twin.written <= agent.started)
         if again or attempt_of(agent.env) > attempt:
             begun, attempt, members = agent.started, attempt_of(agent.env), {}
         members[ranks[id(agent)]] = agent

@@ -43,9 +43,8 @@ class ProcessGraph:
     def involved(self) -> list[JobProcess]:
         """Every process whose work could get the job moving."""
         found = [each for each in self.roots if not each.wait.on_peers or self.is_awaited(each)]
-        found += [
-            other for each in self.roots if each.wait.on_peers for other in self.awaited_processes(each)
-        ]
+        waiting = [each for each in self.roots if each.wait.on_peers]
+        found += [other for each in waiting for other in self.awaited_processes(each)]
         seen = set(found)
         for process in found:
             new = [other for other in dict.fromkeys(self.awaited_processes(process)) if other not in seen]
@@ -96,9 +95,7 @@ class ProcessGraph:
             if process not in self.world_of or not self.world_of[process].unseen:
                 return []
             # Lightning's rank 0 starts the others itself, and they take longer to arrive than it does.
-            own = [
-                each for each in process.descendants() if each.owner is process and not _is_telemetry(each)
-            ]
+            own = [p for p in process.descendants() if p.owner is process and not _is_telemetry(p)]
             others = [*self._strangers(process), *own]
             return [each for each in others if not any(d.rank is not None for d in each.descendants())]
         if wait.on_peers or wait.kind is WaitKind.STOPPED:
@@ -112,11 +109,7 @@ class ProcessGraph:
 
     def _strangers(self, process: JobProcess) -> list[JobProcess]:
         others = (each for each in self._by_node[id(process.node)].values() if each is not process)
-        return [
-            each
-            for each in others
-            if each.owner is None and each.role == "process" and not _is_telemetry(each)
-        ]
+        return [p for p in others if p.owner is None and p.role == "process" and not _is_telemetry(p)]
 
 
 def _is_telemetry(process: JobProcess) -> bool:
@@ -124,6 +117,5 @@ def _is_telemetry(process: JobProcess) -> bool:
         return True
     # Only the program's own name counts: a training script may well take --wandb.
     words = [process.now.name, *(word for word in process.now.argv[:3] if not word.startswith("-"))]
-    return not process.now.has_torch and any(
-        _TELEMETRY.search(re.split(r"[/\\]", word)[-1]) for word in words
-    )
+    names = (re.split(r"[/\\]", word)[-1] for word in words)
+    return not process.now.has_torch and any(map(_TELEMETRY.search, names))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from unhang.facts.job.waits import Wait, WaitKind, passes
-from unhang.model.frames import is_user
+from unhang.model.frames import is_user, posix_path
 from unhang.model.launchers import meeting_place
 from unhang.model.live import Agent, Frame, Lock, Node, Process, Rendezvous, Thread
 
@@ -120,10 +120,8 @@ class JobProcess:
 
     @property
     def restarts_remain(self) -> bool:
-        used, most = (
-            number(self.env.get(f"TORCHELASTIC_{name}")) for name in ("RESTART_COUNT", "MAX_RESTARTS")
-        )
-        return (used or 0) < (most or 0)
+        used = number(self.env.get("TORCHELASTIC_RESTART_COUNT")) or 0
+        return used < (number(self.env.get("TORCHELASTIC_MAX_RESTARTS")) or 0)
 
     @property
     def meeting_place(self) -> Rendezvous | None:
@@ -134,11 +132,8 @@ class JobProcess:
     def lock(self, earlier: bool = False) -> Lock | None:
         """The lock file that it waits for."""
         snapshot = self.node.before if earlier else self.node.after
-        return (
-            next((each for each in snapshot.locks if each.path == self.wait.target), None)
-            if snapshot
-            else None
-        )
+        locks = snapshot.locks if snapshot else []
+        return next((each for each in locks if each.path == self.wait.target), None)
 
     @cached_property
     def rendezvous(self) -> str:
@@ -149,11 +144,12 @@ class JobProcess:
         url = local(self.main.frames, "init_process_group", "init_method") or "env://"
         if url != "env://":
             return url.partition("?")[0].removeprefix("tcp://")
-        return (
-            f"{self.env['MASTER_ADDR']}:{self.env.get('MASTER_PORT', '')}"
-            if "MASTER_ADDR" in self.env
-            else ""
-        )
+        host, port = self.env.get("MASTER_ADDR"), self.env.get("MASTER_PORT", "")
+        return "" if host is None else f"{host}:{port}"
+
+    @property
+    def rendezvous_port(self) -> str:
+        return self.rendezvous.rpartition(":")[2]
 
     @property
     def owner(self) -> JobProcess | None:
@@ -199,7 +195,7 @@ class JobProcess:
 
 def in_gpu_copy(thread: Thread) -> bool:
     """Whether it is in one of the calls with which DataParallel moves tensors between GPUs."""
-    return bool(thread.frames and _GPU_COPIES.search(thread.frames[0].file.replace("\\", "/")))
+    return bool(thread.frames and _GPU_COPIES.search(posix_path(thread.frames[0])))
 
 
 def places(frames: list[Frame]) -> tuple[tuple[str, int], ...]:
@@ -244,19 +240,14 @@ def _assign_role(process: JobProcess) -> None:
         process.role = "outside"
     elif agent and agent.rank is not None:
         process.role, process.rank, process.world_size = "rank", agent.rank, agent.world_size
-    elif (
-        any(f.function == "_worker_loop" and "torch" in f.file for f in frames)
-        or process.now.name == "pt_data_worker"
-    ):
+    elif passes(frames, "torch", "_worker_loop") or process.now.name == "pt_data_worker":
         process.role = "worker"
     elif _is_launcher(process):
         process.role = "launcher"
     elif process.now.is_python:
         process.rank = _hinted_rank(process)
-        sizes = [f.locals.get("world_size") for f in frames] + [
-            process.env.get(name) for name in SIZE_VARIABLES
-        ]
-        process.world_size = number(*sizes)
+        sizes = [frame.locals.get("world_size") for frame in frames]
+        process.world_size = number(*sizes, *map(process.env.get, SIZE_VARIABLES))
         process.role = "process" if process.rank is None else "rank"
 
 
@@ -312,11 +303,8 @@ def _settle_hints(processes: list[JobProcess]) -> None:
     """A process that only starts ranks is not one, whatever variables it was given."""
     for process in processes:
         confirmed = process.communicates or (process.agent is not None and process.agent.rank is not None)
-        if (
-            process.rank is not None
-            and not confirmed
-            and any(a.rank is not None for a in process.descendants())
-        ):
+        starts_ranks = (each.rank is not None for each in process.descendants())
+        if process.rank is not None and not confirmed and any(starts_ranks):
             process.role, process.rank = "launcher", None
 
 

@@ -162,12 +162,8 @@ class WaitGraph:
         if call.p2p and call.peer is not None:
             others = {call.peer} - matched.calls.keys() if group.complete or group.is_default else set()
             peer, answer = self._ranks.get(call.peer), "recv" if call.op == "send" else "send"
-            if (
-                self.is_exact
-                and others
-                and peer
-                and 0 < call.nth <= _last_count(peer, group, answer, call.rank)
-            ):
+            answered = _last_count(peer, group, answer, call.rank) if self.is_exact and others and peer else 0
+            if 0 < call.nth <= answered:
                 others, matched.served = set(), True
             matched.clashes = sizes_differ(matched.calls.values())
         elif call.seq is not None and not call.p2p:

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from unhang.facts.job.calls import DESTROY, JOIN, NEW_GROUP
-from unhang.model.frames import Stack, posix_path
+from unhang.model.frames import Stack, locate, posix_path
 from unhang.model.live import Thread
+from unhang.model.report import Location
 
 C10D = "distributed_c10d.py"
 P2P = {"send": "send", "isend": "send", "recv": "recv", "irecv": "recv"}
@@ -59,6 +60,10 @@ class Wait:
     @property
     def on_peers(self) -> bool:
         return self.kind in (WaitKind.IN_CALL, WaitKind.BEHIND_CALLS)
+
+    @property
+    def location(self) -> Location | None:
+        return locate(self.thread.frames)
 
     @property
     def is_joining(self) -> bool:

@@ -6,11 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
+from unhang.facts.job import Job, Presence, ProcessGroups, Rank, Source, World
 from unhang.facts.job.anomalies import MOST_LEAD
-from unhang.facts.job.calls import ProcessGroups
-from unhang.facts.job.model import Job
-from unhang.facts.job.ranks import Presence, Rank, Source
-from unhang.facts.job.world import World
 from unhang.facts.sources.recorded import add_calls, members_of
 from unhang.model.dumps import RecorderDump
 from unhang.model.ranks import name_ranks

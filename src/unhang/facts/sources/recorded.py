@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from functools import lru_cache
 
-from unhang.facts.job.calls import Call, CallState, ProcessGroups
-from unhang.facts.job.ranks import Rank
+from unhang.facts.job import Call, CallState, ProcessGroups, Rank
 from unhang.model.dumps import Members, RecorderDump
 
 

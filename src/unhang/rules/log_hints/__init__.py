@@ -1,19 +1,17 @@
 """What the words of logs and pasted text suggest, beyond the calls and waits that they show."""
 
+from unhang.facts.sources.logs import ParsedLogs
 from unhang.facts.sources.logs.messages.noise import HARMLESS
-from unhang.facts.sources.logs.parsed import ParsedLogs
 from unhang.rules import messages
-from unhang.rules.log_hints import crashes, endings, places, setup, stacks, timeouts
+from unhang.rules.log_hints import crashes, endings, places, setup, stacks
 
-RULES = tuple(module.hints for module in (messages, setup, places, crashes, timeouts, stacks, endings))
+RULES = (messages.known_messages, *setup.RULES, places.places, *crashes.RULES, *stacks.RULES, *endings.RULES)
 
 
 def ran_to_its_end(logs: ParsedLogs) -> bool:
-    last = logs.progress.finishes[-1] if logs.progress.finishes else None
-    went_on = last and (
-        logs.progress.steps_after(last) > 5 or any(s.start.index > last.index for s in logs.stacks)
-    )
-    return last is not None and not went_on
+    if not (last := logs.progress.finish):
+        return False
+    return logs.progress.steps_after(last) <= 5 and all(s.start.index <= last.index for s in logs.stacks)
 
 
 def notes(logs: ParsedLogs) -> list[str]:

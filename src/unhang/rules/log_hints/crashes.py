@@ -3,15 +3,12 @@
 import re
 from collections.abc import Iterator
 
-from unhang.facts.job.model import Job
-from unhang.facts.sources.logs.citing import cite, cite_line, cite_stack
-from unhang.facts.sources.logs.lines import Line
-from unhang.facts.sources.logs.log import precedes
-from unhang.facts.sources.logs.parsed import ParsedLogs
+from unhang.facts.sources.logs import Line, ParsedLogs, PrintedStack, cite
 from unhang.facts.sources.logs.signatures import completions, is_follow_on, is_known, is_timeout
-from unhang.facts.sources.logs.stacks import INTERRUPTS, PrintedStack
-from unhang.model.ranks import name_ranks
+from unhang.facts.sources.logs.stacks import INTERRUPTS
 from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.rules.log_hints.suggest import suggest
+from unhang.rules.words import sentence, whom
 
 MOST_ERRORS = 300
 MOST_COMPLETIONS = 3  # A start that fits more messages says nothing.
@@ -66,39 +63,21 @@ _SEGFAULTS = (
 )
 
 
-def hints(job: Job) -> Iterator[Hypothesis]:
-    logs = job.logs
-    assert logs
-    yield from _exceptions(logs)
-    yield from _segfaults(logs)
-    yield from _cut_off(logs)
+def _consequences(logs: ParsedLogs) -> Iterator[Hypothesis]:
     gone = logs.peer_gone[0].line if logs.peer_gone else None
     if gone and not logs.after_timeout(gone) and not _is_teardown(logs, gone):
         ids = "rank-crashed host-out-of-memory node-unreachable wrong-interface uneven-inputs"
         says = "A peer went away. Its own error is not in this text: look at the other ranks' output"
         if "[127.0." in gone.text and logs.exits and not logs.log.has("closing signal", "exitcode ?: -"):
             ids = "uneven-inputs collective-mismatch rank-crashed"
-            says = (
-                "A peer on this machine left while this rank needed it, and the launcher saw no fault in it"
-            )
-        yield Hypothesis(
-            causes=ids,
-            strength=Strength.VAGUE,
-            summary=says,
-            line=logs.peer_gone[0].line,
-            evidence=[cite(logs.peer_gone[0])],
-        )
+            says = "A peer on this machine left while this rank needed it, and the launcher saw no fault"
+        yield suggest(ids, Strength.VAGUE, says, logs.peer_gone[0])
     elif logs.exits and not logs.gave_up:
         ids = "rank-crashed gpu-out-of-memory host-out-of-memory launcher-signalled"
         if any(hit.details.get("code") == "-6" for hit in logs.exits):  # Also how NCCL's watchdog ends it.
             ids = "rank-crashed collective-mismatch slow-rank p2p-broken uneven-inputs"
-        yield Hypothesis(
-            causes=ids,
-            strength=Strength.VAGUE,
-            summary="The launcher saw a rank fail. Its own error comes earlier, and is not in this text",
-            line=logs.exits[0].line,
-            evidence=[cite(logs.exits[0])],
-        )
+        says = "The launcher saw a rank fail. Its own error comes earlier, and is not in this text"
+        yield suggest(ids, Strength.VAGUE, says, logs.exits[0])
 
 
 def _cut_off(logs: ParsedLogs) -> Iterator[Hypothesis]:
@@ -108,22 +87,17 @@ def _cut_off(logs: ParsedLogs) -> Iterator[Hypothesis]:
         return
     if stack.end is None:
         says = "The text ends within a traceback, before its error"
-        yield Hypothesis(
-            causes="rank-crashed", strength=Strength.GUESS, summary=says, evidence=[cite_stack(stack)]
-        )
+        yield suggest("rank-crashed", Strength.GUESS, says, cite(stack))
     elif not logs.log.lines_after(stack.end) and not is_known(stack.message):
         rows = completions(stack.message)
         for signature in rows if len(rows) <= MOST_COMPLETIONS else []:
             says = "The text ends within an error's message"
-            evidence = [cite_line(stack.end, stack.message)]
-            yield Hypothesis(
-                causes=" ".join(signature.causes), strength=Strength.VAGUE, summary=says, evidence=evidence
-            )
+            yield suggest(" ".join(signature.causes), Strength.VAGUE, says, cite(stack.end, stack.message))
 
 
 def _is_teardown(logs: ParsedLogs, line: Line) -> bool:
     """At the end of a healthy job, the store's server often leaves before its clients."""
-    return not logs.exits and any(precedes(finish, line) for finish in logs.progress.finishes[-5:])
+    return not logs.exits and any(finish.precedes(line) for finish in logs.progress.finishes[-5:])
 
 
 def _exceptions(logs: ParsedLogs) -> Iterator[Hypothesis]:
@@ -151,9 +125,7 @@ def _is_original(logs: ParsedLogs, stack: PrintedStack) -> bool:
 def _message(logs: ParsedLogs, stack: PrintedStack) -> str:
     """Some messages begin on the line after their type."""
     assert stack.end
-    following = (
-        logs.log.lines[stack.end.index + 1 : stack.end.index + 3] if stack.message.endswith(":") else []
-    )
+    following = logs.log.lines[stack.end.index + 1 : stack.end.index + 3] * stack.message.endswith(":")
     return " ".join([stack.message, *(line.text for line in following)])
 
 
@@ -162,18 +134,14 @@ def _crash(logs: ParsedLogs, same: list[PrintedStack]) -> Hypothesis:
     first = (fatal or same)[0]
     assert first.end
     ranks = sorted({stack.rank for stack in fatal or same if stack.rank is not None})
-    who = name_ranks(ranks).capitalize() if ranks else "A process"
     message = first.message if len(first.message) <= 160 else first.message[:157] + "..."
-    return Hypothesis(
-        causes="rank-crashed",
-        strength=_strength(logs, first) if fatal else Strength.GUESS,
-        summary=f"{who} raised {message}",
-        line=first.end,
-        evidence=[cite_line(first.end, first.message), *([cite_stack(first)] if first.frames else [])],
-        ranks=ranks,
-        location=first.location,
-        is_error=bool(fatal) and not first.handled and not first.heading.startswith("Exception in thread"),
-    )
+    says = f"{sentence(whom(ranks or [-1]))} raised {message}"
+    strength = _strength(logs, first) if fatal else Strength.GUESS
+    cited = (cite(first.end, first.message), first if first.frames else None)
+    found = suggest("rank-crashed", strength, says, *cited, ranks=ranks)
+    found.line = first.end
+    found.is_error = bool(fatal) and not first.handled and not first.heading.startswith("Exception in thread")
+    return found
 
 
 def _survived(logs: ParsedLogs, stack: PrintedStack) -> bool:
@@ -196,9 +164,7 @@ def _strength(logs: ParsedLogs, stack: PrintedStack) -> Strength:
     in_plumbing = any(stack.passes(file) for file in _PLUMBING_FILES)
     text = _BESIDE_THE_POINT.sub("", _message(logs, stack))
     is_plain = stack.error in _PLAIN or stack.message.startswith(_DOWNLOADERS)
-    is_cut = (
-        stack.end is not None and not logs.log.lines_after(stack.end) and bool(completions(stack.message))
-    )
+    is_cut = stack.end and not logs.log.lines_after(stack.end) and completions(stack.message)
     is_symptom = in_plumbing or (_PLUMBING.search(text) and not is_plain)
     if stack.handled or is_cut or (is_symptom and not _BAD_ARGUMENT.search(text)):
         return Strength.VAGUE
@@ -222,19 +188,17 @@ def _segfaults(logs: ParsedLogs) -> Iterator[Hypothesis]:
     if not hits or logs.progress.finished_after(hits[0].line):
         return
     first = hits[0]
-    dumps = (s for s in logs.stacks if precedes(first.line, s.start) and s.heading.startswith("Current"))
+    dumps = (s for s in logs.stacks if first.line.precedes(s.start) and s.heading.startswith("Current"))
     stack = next(dumps, None)
     in_nccl = logs.log.has(r"libnccl\.so[.\d]{0,8}\(", r"\d nccl[A-Z]\w{1,40}\(\)", r"in nccl[A-Z]")
     starting = logs.log.has("NCCL INFO", "NCCL version") and not logs.progress.training
     in_nccl = in_nccl or starting or bool(stack and stack.passes("distributed", depth=3))
     ranks = {hit.line.rank for hit in hits if hit.line.rank is not None}
     ranks.update(rank for hit in hits if (rank := logs.failed_rank(hit)) is not None)
-    yield Hypothesis(
-        causes="nccl-known-bug rank-crashed nccl-library-mismatch" if in_nccl else "rank-crashed",
-        strength=Strength.HINT if in_nccl or logs.after_timeout(first.line) else Strength.SECONDARY,
-        summary=f"{name_ranks(ranks).capitalize() if ranks else 'A process'} crashed in native code",
-        line=first.line,
-        evidence=[cite(first), *([cite_stack(stack)] if stack else [])],
-        ranks=sorted(ranks),
-        location=stack.location if stack else None,
-    )
+    ids = "nccl-known-bug rank-crashed nccl-library-mismatch" if in_nccl else "rank-crashed"
+    strength = Strength.HINT if in_nccl or logs.after_timeout(first.line) else Strength.SECONDARY
+    says = f"{sentence(whom(ranks or [-1]))} crashed in native code"
+    yield suggest(ids, strength, says, first, stack, ranks=sorted(ranks))
+
+
+RULES = (_exceptions, _segfaults, _cut_off, _consequences)

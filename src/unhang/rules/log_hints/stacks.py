@@ -3,18 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 
-from unhang.facts.job.model import Job
-from unhang.facts.job.waits import WaitKind, wait_in
-from unhang.facts.sources.logs.citing import cite_stack
-from unhang.facts.sources.logs.log import precedes
-from unhang.facts.sources.logs.parsed import MOST_STACKS, ParsedLogs
+from unhang.facts.job import WaitKind, wait_in
+from unhang.facts.sources.logs import ParsedLogs, PrintedStack
 from unhang.facts.sources.logs.ranks import communication_in
-from unhang.facts.sources.logs.stacks import PrintedStack
 from unhang.rules.hypothesis import Hypothesis, Strength
-from unhang.rules.log_hints.timeouts import AT_START, MIDWAY
+from unhang.rules.log_hints.suggest import suggest
+from unhang.rules.log_hints.timeouts import AT_START
 
 _LOCKS = ("acquire", "_acquireLock", "__enter__", "_acquire_restore")
+_BUILDING = ("_run_ninja_build", "Building extension module", r"\[\d{1,3}/\d{1,3}\] \S{0,80}nvcc")
 _NATIVE = (
     (
         "gomp_team_barrier|__kmp_(?:lock|free|join)",
@@ -35,10 +34,7 @@ _NATIVE = (
 )
 
 
-def hints(job: Job) -> Iterator[Hypothesis]:
-    logs = job.logs
-    assert logs
-    stacks = [stack for stack in logs.stacks[-MOST_STACKS:] if stack.frames]
+def _places(logs: ParsedLogs) -> Iterator[Hypothesis]:
     standing, mains = logs.standing, logs.main_threads
     is_main = set(map(id, mains))
     locked = Counter(stack.process for stack in standing if _locked(stack))
@@ -53,32 +49,29 @@ def hints(job: Job) -> Iterator[Hypothesis]:
             hint = _hint(stack, "thread-deadlock", Strength.VAGUE, "has a thread that waits for a lock")
         if hint := hint or _native(logs, stack):
             yield hint
-    yield from _elsewhere(mains)
-    yield from _at_the_end(logs, stacks)
-    # Where another rank is still in a collective, or has raised, this wait is only a symptom.
-    leaving = [stack for stack in mains if stack.is_picture and stack.passes("", "destroy_process_group")]
-    raised = any(stack.error and not stack.is_picture for stack in stacks)
-    if leaving and not (raised or logs.gave_up or any(map(_collective, mains))):
-        yield _hint(
-            leaving[0], "exit-hang collective-mismatch", Strength.SECONDARY, "cannot leave its process group"
-        )
-    for stack in stacks:
-        forked = stack.passes("popen_fork") or stack.passes("", "_worker_loop")
+
+
+def _leaving(logs: ParsedLogs) -> Iterator[Hypothesis]:
+    """Where another rank is still in a collective, or has raised, this wait is only a symptom."""
+    leaving = [s for s in logs.main_threads if s.is_picture and s.passes("", "destroy_process_group")]
+    raised = any(stack.error and not stack.is_picture for stack in logs.framed)
+    if leaving and not (raised or logs.gave_up or any(map(_collective, logs.main_threads))):
+        ids = "exit-hang collective-mismatch"
+        yield _hint(leaving[0], ids, Strength.SECONDARY, "cannot leave its process group")
+
+
+def _cuda_after_fork(logs: ParsedLogs) -> Iterator[Hypothesis]:
+    for stack in (s for s in logs.framed if not s.error and s.passes("cuda/__init__", "_lazy_init", depth=1)):
         in_notebook = stack.passes("multiprocessing/spawn", "_wrap") and stack.passes("ipykernel")
-        if (
-            not stack.error
-            and stack.passes("cuda/__init__", "_lazy_init", depth=1)
-            and (forked or in_notebook)
-        ):
-            yield _hint(
-                stack, "fork-unsafe", Strength.SECONDARY, "was forked, and failed to start CUDA", hung=False
-            )
+        if stack.passes("popen_fork") or stack.passes("", "_worker_loop") or in_notebook:
+            does = "was forked, and failed to start CUDA"
+            yield _hint(stack, "fork-unsafe", Strength.SECONDARY, does, hung=False)
 
 
-def _at_the_end(logs: ParsedLogs, stacks: list[PrintedStack]) -> Iterator[Hypothesis]:
-    finish = logs.progress.finishes[-1] if logs.progress.finishes else None
-    for stack in stacks:
-        finished = finish and precedes(finish, stack.start) and not logs.progress.steps_after(finish)
+def _at_the_end(logs: ParsedLogs) -> Iterator[Hypothesis]:
+    finish = logs.progress.finish
+    for stack in logs.framed:
+        finished = finish and finish.precedes(stack.start) and not logs.progress.steps_after(finish)
         if finished and stack.is_picture and stack.is_traceback:
             ids = "exit-hang uneven-inputs collective-mismatch"
             yield _hint(stack, ids, Strength.ENDED, "was interrupted after training had finished")
@@ -96,17 +89,11 @@ def _hint(stack: PrintedStack, ids: str, strength: Strength, does: str, hung: bo
     # A traceback that is cut off may have gone deeper, and ended in any error.
     if strength == Strength.OBSERVED and not stack.error and not stack.is_picture:
         strength = Strength.SECONDARY if ids.startswith(("stale-build-lock", "file-lock")) else Strength.HINT
-    blames = stack.rank is not None and strength < Strength.HINT
-    return Hypothesis(
-        causes=ids,
-        strength=strength,
-        summary=f"{'A process' if stack.rank is None else f'Rank {stack.rank}'} {does}",
-        line=stack.start,
-        evidence=[cite_stack(stack)],
-        ranks=[stack.rank] if blames and stack.rank is not None else [],
-        location=stack.location,
-        hung=hung,
+    found = suggest(
+        ids, strength, f"{'A process' if stack.rank is None else f'Rank {stack.rank}'} {does}", stack
     )
+    found.ranks, found.hung = [stack.rank] if stack.rank is not None and found.decides else [], hung
+    return found
 
 
 def _cut_at_baton(logs: ParsedLogs, stack: PrintedStack) -> bool:
@@ -115,13 +102,9 @@ def _cut_at_baton(logs: ParsedLogs, stack: PrintedStack) -> bool:
 
 def _lock_file(logs: ParsedLogs, stack: PrintedStack) -> Hypothesis | None:
     if _waits_for(stack, WaitKind.BUILD_LOCK) or _cut_at_baton(logs, stack):
-        building = logs.log.has(
-            "_run_ninja_build", "Building extension module", r"\[\d{1,3}/\d{1,3}\] \S{0,80}nvcc"
-        )
-        strength = Strength.HINT if building else Strength.OBSERVED
-        return _hint(
-            stack, "stale-build-lock extension-build-race", strength, "waits for an extension's build lock"
-        )
+        strength = Strength.HINT if logs.log.has(*_BUILDING) else Strength.OBSERVED
+        does = "waits for an extension's build lock"
+        return _hint(stack, "stale-build-lock extension-build-race", strength, does)
     if _waits_for(stack, WaitKind.FILE_LOCK):
         # A wait sleeps in acquire. A traceback that is cut off below it more likely ended in an error.
         failed = not (stack.is_picture or stack.error) and stack.passes("filelock", "_acquire", depth=1)
@@ -131,39 +114,33 @@ def _lock_file(logs: ParsedLogs, stack: PrintedStack) -> Hypothesis | None:
 
 
 def _place(stack: PrintedStack, threads_at_locks: int, interrupted: bool) -> Hypothesis | None:
+    here = partial(_hint, stack)
     if _prompts(stack):
-        return _hint(stack, "waiting-for-input", Strength.OBSERVED, "waits for an answer on standard input")
+        return here("waiting-for-input", Strength.OBSERVED, "waits for an answer on standard input")
     if stack.passes("", "_worker_loop"):
         return _worker(stack)
     if _exits(stack):
         strength = Strength.HINT if interrupted else Strength.OBSERVED
-        return _hint(
-            stack, "exit-hang thread-deadlock", strength, "cannot exit: it waits for a thread or child"
-        )
+        return here("exit-hang thread-deadlock", strength, "cannot exit: it waits for a thread or child")
     # Before torch 0.4, the loader read its queue in __next__ itself.
     at_queue = stack.passes("dataloader.py", "__next__") and stack.passes("queue", "get", depth=4)
     if at_queue or _waits_for(stack, WaitKind.BATCH):
-        return _hint(
-            stack, "dataloader-stuck fork-unsafe", Strength.OBSERVED, "waits for a batch from its DataLoader"
+        return here(
+            "dataloader-stuck fork-unsafe", Strength.OBSERVED, "waits for a batch from its DataLoader"
         )
     if stack.passes("dataloader.py", "_shutdown_workers"):
         strength = Strength.SECONDARY if stack.is_picture else Strength.VAGUE
-        return _hint(stack, "dataloader-stuck exit-hang", strength, "waits for its DataLoader workers to end")
+        return here("dataloader-stuck exit-hang", strength, "waits for its DataLoader workers to end")
     if _locked(stack) and not stack.passes("parallel_apply"):
         if stack.passes("popen_fork"):
-            return _hint(
-                stack, "fork-unsafe thread-deadlock", Strength.OBSERVED, "was forked with a lock held"
-            )
+            return here("fork-unsafe thread-deadlock", Strength.OBSERVED, "was forked with a lock held")
         is_brief = not stack.passes("threading.py", depth=1)  # Libraries hold their own locks for moments.
-        strength = (
-            Strength.OBSERVED
-            if is_brief or (threads_at_locks > 1 and not stack.is_traceback)
-            else Strength.HINT
-        )
-        return _hint(stack, "thread-deadlock fork-unsafe", strength, "waits for a lock inside the process")
+        telling = is_brief or (threads_at_locks > 1 and not stack.is_traceback)
+        strength = Strength.OBSERVED if telling else Strength.HINT
+        return here("thread-deadlock fork-unsafe", strength, "waits for a lock inside the process")
     if stack.passes("socket.py", depth=1) or stack.passes("ssl.py", depth=1):
         strength = Strength.OBSERVED if stack.passes("http") or stack.passes("urllib") else Strength.HINT
-        return _hint(stack, "stuck-io", strength, "waits for an answer from the network")
+        return here("stuck-io", strength, "waits for an answer from the network")
     return _undecided(stack)
 
 
@@ -188,25 +165,24 @@ def _locked(stack: PrintedStack) -> bool:
 
 
 def _worker(stack: PrintedStack) -> Hypothesis | None:
-    if not stack.passes(
-        "", "fetch", "__getitem__", "__next__", "__iter__", depth=_depth(stack, "_worker_loop")
-    ):
+    depth = next(index for index, frame in enumerate(stack.frames) if frame.function == "_worker_loop")
+    if not stack.passes("", "fetch", "__getitem__", "__next__", "__iter__", depth=depth):
         return None
     blocked = "(idle)" in stack.heading or _locked(stack) or stack.passes("socket.py", depth=2)
     strength = Strength.OBSERVED if blocked else Strength.HINT
     hint = _hint(stack, "dataloader-stuck fork-unsafe thread-deadlock stuck-io", strength, "")
     hint.summary = f"A DataLoader worker {'is blocked' if blocked else 'was'} inside the dataset's code"
-    inside = PrintedStack(stack.start, stack.frames[: _depth(stack, "_worker_loop")])
-    hint.location = inside.location or hint.location
+    hint.location = PrintedStack(stack.start, stack.frames[:depth]).location or hint.location
     return hint
-
-
-def _depth(stack: PrintedStack, function: str) -> int:
-    return next(index for index, frame in enumerate(stack.frames) if frame.function == function)
 
 
 def _undecided(stack: PrintedStack) -> Hypothesis | None:
     joining = ("init_process_group", "_create_c10d_store", "_store_based_barrier", "next_rendezvous")
+    first_exchange = (
+        "_verify_param_shape_across_processes",
+        "_sync_module_states",
+        "_sync_params_and_buffers",
+    )
     if stack.passes("", *joining, "_rendezvous", "_env_rendezvous_handler"):
         ids, does = (
             "missing-ranks rendezvous-unreachable wrong-interface port-in-use",
@@ -214,15 +190,11 @@ def _undecided(stack: PrintedStack) -> Hypothesis | None:
         )
     elif stack.passes("", "destroy_process_group"):
         ids, does = "exit-hang collective-mismatch rank-crashed uneven-inputs", "waits to leave its group"
-    elif stack.passes(
-        "", "_verify_param_shape_across_processes", "_sync_module_states", "_sync_params_and_buffers"
-    ):
+    elif stack.passes("", *first_exchange):
         ids, does = " ".join(AT_START), "waits in DDP's first exchange"
     elif stack.passes("parallel/data_parallel") or stack.passes("parallel_apply") or stack.passes("/comm.py"):
-        ids, does = (
-            "p2p-broken thread-deadlock nccl-known-bug",
-            "waits in DataParallel, which copies between GPUs",
-        )
+        ids = "p2p-broken thread-deadlock nccl-known-bug"
+        does = "waits in DataParallel, which copies between GPUs"
     elif stack.passes("cpp_extension"):
         ids, does = "stale-build-lock extension-build-race build-tool-missing", "is loading an extension"
     elif (call := _collective(stack)) and re.search("send|recv", call):
@@ -238,7 +210,7 @@ def _undecided(stack: PrintedStack) -> Hypothesis | None:
     elif any(stack.passes(f"multiprocessing/{file}") for file in ("pool", "queues", "synchronize")):
         ids, does = "fork-unsafe thread-deadlock rank-crashed exit-hang", "waits for a child process"
     elif stack.passes("", "synchronize", depth=2):
-        ids, does = " ".join((*MIDWAY[:2], "p2p-broken", "send-recv-deadlock")), "waits for its GPU"
+        ids, does = "collective-mismatch uneven-inputs p2p-broken send-recv-deadlock", "waits for its GPU"
     else:
         return None
     return _hint(stack, ids, Strength.HINT if stack.is_picture or stack.error else Strength.VAGUE, does)
@@ -251,9 +223,8 @@ def _native(logs: ParsedLogs, stack: PrintedStack) -> Hypothesis | None:
             # The watchdog also shuts NCCL down, after a timeout or an error, and a crash ends in a handler.
             follows = logs.gave_up or re.search(r"(?i)watchdog|\braise\b|terminate", functions)
             decides = ids.startswith("exit-hang") and not follows and not logs.log.has("SIGSEGV", "SIGABRT")
-            return _hint(
-                stack, ids, Strength.SECONDARY if decides else Strength.VAGUE, f"has a thread that {does}"
-            )
+            strength = Strength.SECONDARY if decides else Strength.VAGUE
+            return _hint(stack, ids, strength, f"has a thread that {does}")
     return None
 
 
@@ -267,9 +238,9 @@ def _waits_for(stack: PrintedStack, kind: WaitKind) -> bool:
     return wait is not None and wait.kind is kind
 
 
-def _elsewhere(stacks: list[PrintedStack]) -> Iterator[Hypothesis]:
+def _elsewhere(logs: ParsedLogs) -> Iterator[Hypothesis]:
     """The others wait in a collective, and one process is not in any."""
-    pictures = [stack for stack in stacks if stack.is_picture and not _is_launcher(stack)]
+    pictures = [stack for stack in logs.main_threads if stack.is_picture and not _is_launcher(stack)]
     away = [stack for stack in pictures if not _collective(stack) and not stack.passes("", "_worker_loop")]
     if len(away) == 1 and any(map(_collective, pictures)):
         functions = " ".join(frame.function for frame in away[0].frames)
@@ -278,3 +249,6 @@ def _elsewhere(stacks: list[PrintedStack]) -> Iterator[Hypothesis]:
         hint = _hint(away[0], ids, Strength.HINT, "is elsewhere, while the others wait in a collective")
         hint.ranks = [] if away[0].rank is None else [away[0].rank]
         yield hint
+
+
+RULES = (_places, _elsewhere, _at_the_end, _leaving, _cuda_after_fork)

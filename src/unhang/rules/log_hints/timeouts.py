@@ -3,22 +3,20 @@
 import re
 from collections.abc import Iterator
 
-from unhang.facts.job.model import Job
-from unhang.facts.job.ranks import Source
-from unhang.facts.sources.logs.citing import cite, cite_line
-from unhang.facts.sources.logs.log import precedes
+from unhang.facts.job import Job, Source
+from unhang.facts.sources.logs import ParsedLogs, Timeout, cite
 from unhang.facts.sources.logs.messages.noise import COLLECTIVE_TIMEOUT
-from unhang.facts.sources.logs.parsed import ParsedLogs
 from unhang.facts.sources.logs.progress import PREPARING, Bar
-from unhang.facts.sources.logs.timeouts import Timeout
 from unhang.model.ranks import name_ranks
 from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.rules.log_hints.suggest import suggest, suggest_hang
 from unhang.rules.stalls import Ends, find_ends
 
 MIDWAY = ("collective-mismatch", "uneven-inputs", "slow-rank", "rank-crashed", "dataloader-stuck")
 AT_START = ("p2p-broken", "wrong-interface", "slow-rank", "collective-mismatch", "nccl-known-bug")
 EARLY_SEQ = 20  # DDP's constructor and a few barriers come before the first step.
 LONGEST_DEFAULT_TIMEOUT_S = 1800
+NO_REASON = "A collective timed out, which does not say why"
 _ANNOUNCES = re.compile(
     r"(?i)\b(?:evaluating|validating|saving|tokenizing|preprocessing|downloading|running (?:per image )?eval"
     r"|evaluate annotation|accumulating eval)"
@@ -26,9 +24,7 @@ _ANNOUNCES = re.compile(
 _EVALUATING = re.compile(r"(?i)\bval|eval|\btest|mAP|sampling|predict|infer")
 
 
-def hints(job: Job) -> Iterator[Hypothesis]:
-    logs = job.logs
-    assert logs
+def around_timeouts(job: Job, logs: ParsedLogs) -> Iterator[Hypothesis]:
     yield from _named_by_torch(logs)
     if not (firsts := logs.first_timeouts):
         yield from _without_details(logs)
@@ -45,16 +41,15 @@ def hints(job: Job) -> Iterator[Hypothesis]:
         yield _bare(logs, firsts, ends)
     else:
         causes = "transport-stalled collective-mismatch uneven-inputs slow-rank p2p-broken"
-        summary, evidence = "Every rank timed out in a call that its peers made too", [cite(firsts[0].hit)]
-        yield Hypothesis(causes, summary, evidence=evidence, strength=Strength.HINT, hung=True)
+        says = "Every rank timed out in a call that its peers made too"
+        yield suggest_hang(causes, Strength.HINT, says, cite(firsts[0].hit))
 
 
 def _unanswered(job: Job) -> Iterator[Hypothesis]:
     calls = (call for world in job.worlds for rank in world.ranks.values() for call in rank.open)
     if quotes := [call.quote for call in calls if call.p2p and call.quote and call.seq is not None][:2]:
         causes = "send-recv-deadlock collective-mismatch p2p-broken rank-crashed slow-rank"
-        summary = "A send or receive was never answered"
-        yield Hypothesis(causes, summary, evidence=quotes, strength=Strength.HINT, hung=True)
+        yield suggest_hang(causes, Strength.HINT, "A send or receive was never answered", *quotes)
 
 
 def at_start(logs: ParsedLogs) -> bool:
@@ -69,20 +64,15 @@ def _still_working(logs: ParsedLogs, first: Timeout, ranks: list[int]) -> Iterat
     """A progress bar that ran while the others waited."""
     bars = [bar for bar in logs.progress.bars if bar.line.source == first.line.source]
     before = [bar for bar in bars if first.line.index - 40 <= bar.line.index <= first.line.index][-8:]
-    after = [bar for bar in bars if precedes(first.line, bar.line)][:50]
+    after = [bar for bar in bars if first.line.precedes(bar.line)][:50]
     latest = {bar.total: bar for bar in before if bar.done}
     for bar in sorted(latest.values(), key=lambda bar: -bar.elapsed_s) or after[:1]:
         later = next((other for other in after if other.total == bar.total and other.done > bar.done), None)
         if strength := _strength_of_bar(bar, first, moved=later is not None):
             who = name_ranks(ranks).capitalize() if ranks else "One rank"
-            yield Hypothesis(
-                causes="slow-rank",
-                strength=strength,
-                summary=f"{who} was still working when the others' wait ran out",
-                line=first.line,
-                evidence=[*(cite_line(b.line, _bar_text(b)) for b in (bar, later) if b), cite(first.hit)],
-                ranks=ranks,
-            )
+            says = f"{who} was still working when the others' wait ran out"
+            shown = [cite(each.line, _bar_text(each)) for each in (bar, later) if each]
+            yield suggest("slow-rank", strength, says, *shown, first.hit, ranks=ranks)
             return
 
 
@@ -97,15 +87,11 @@ def _last_words(logs: ParsedLogs, first: Timeout, absent: list[int]) -> Iterator
             decides = await_result or absent == [0]
             # A sharded checkpoint makes collectives of its own, so saving on one rank is a mismatch.
             decides &= "saving" not in line.text.lower() or first.size in ("", "1")
-            yield Hypothesis(
-                causes="slow-rank" if decides else "slow-rank collective-mismatch",
-                strength=Strength.OBSERVED if decides else Strength.HINT,
-                summary=f"{'Rank 0' if decides else 'A rank'} began a long task, and the others timed out",
-                line=first.line,
-                evidence=[cite_line(line), cite(first.hit)],
-                ranks=[0] if decides else [],
-                hung=True,
-            )
+            says, cited = "began a long task, and the others timed out", (cite(line), first.hit)
+            if decides:
+                yield suggest_hang("slow-rank", Strength.OBSERVED, f"Rank 0 {says}", *cited, ranks=[0])
+            else:
+                yield suggest_hang("slow-rank collective-mismatch", Strength.HINT, f"A rank {says}", *cited)
             return
 
 
@@ -114,18 +100,12 @@ def _left_early(logs: ParsedLogs, waits: list[Timeout]) -> Iterator[Hypothesis]:
     raised = {stack.rank for stack in logs.stacks}
     excused = raised | {timeout.who for timeout in waits} | {None}
     exits = logs.log.printed(r"process group has NOT been destroyed", r"destroy_process_group\(\) was not")
-    left = [hit for hit in exits if hit.line.rank not in excused and precedes(hit.line, waits[0].line)]
+    left = [hit for hit in exits if hit.line.rank not in excused and hit.line.precedes(waits[0].line)]
     if ranks := sorted({hit.line.rank or 0 for hit in left}):
         is_early = (waits[0].seq or 0) <= EARLY_SEQ
-        yield Hypothesis(
-            causes="collective-mismatch uneven-inputs" if is_early else "uneven-inputs collective-mismatch",
-            strength=Strength.SECONDARY,
-            summary=f"{name_ranks(ranks)} reached the end of the program while the others went on",
-            line=left[0].line,
-            evidence=[cite(left[0]), cite(waits[0].hit)],
-            ranks=ranks,
-            hung=True,
-        )
+        ids = "collective-mismatch uneven-inputs" if is_early else "uneven-inputs collective-mismatch"
+        says = f"{name_ranks(ranks)} reached the end of the program while the others went on"
+        yield suggest_hang(ids, Strength.SECONDARY, says, left[0], waits[0].hit, ranks=ranks)
 
 
 def _strength_of_bar(bar: Bar, first: Timeout, moved: bool) -> Strength | None:
@@ -156,7 +136,7 @@ def _bar_text(bar: Bar) -> str:
 
 def _bare(logs: ParsedLogs, waits: list[Timeout], ends: Ends) -> Hypothesis:
     first = waits[0]
-    says = "A collective timed out, which does not say why"
+    says = NO_REASON
     candidates: tuple[str, ...] = MIDWAY
     everyone = len(waits) > 1 and len(waits) >= logs.setup.world_size and not ends.sure and not ends.maybe
     if at_start(logs):
@@ -173,15 +153,7 @@ def _bare(logs: ParsedLogs, waits: list[Timeout], ends: Ends) -> Hypothesis:
         candidates = ("uneven-inputs", *(cause for cause in MIDWAY if cause != "uneven-inputs"))
     elif everyone and len({(t.seq, t.op, t.size) for t in waits}) == 1:
         candidates = (*MIDWAY[:3], "p2p-broken", "rank-crashed", "gpu-fault")
-    evidence = [cite(timeout.hit) for timeout in waits[:2]]
-    return Hypothesis(
-        causes=" ".join(candidates),
-        strength=Strength.HINT,
-        summary=says,
-        line=first.line,
-        evidence=evidence,
-        hung=True,
-    )
+    return suggest_hang(" ".join(candidates), Strength.HINT, says, *(each.hit for each in waits[:2]))
 
 
 def _without_details(logs: ParsedLogs) -> Iterator[Hypothesis]:
@@ -198,16 +170,7 @@ def _without_details(logs: ParsedLogs) -> Iterator[Hypothesis]:
         wait = Timeout(hit=hit, member=None, rank=None, timeout_s=int(limit[1]) / 1000 if limit else None)
         yield from _still_working(logs, wait, [])
     for hit in logs.log.find(*patterns)[:1]:
-        candidates = AT_START if at_start(logs) else MIDWAY
-        says = "A collective timed out, which does not say why"
-        yield Hypothesis(
-            causes=" ".join(candidates),
-            strength=Strength.HINT,
-            summary=says,
-            line=hit.line,
-            evidence=[cite(hit)],
-            hung=True,
-        )
+        yield suggest_hang(" ".join(AT_START if at_start(logs) else MIDWAY), Strength.HINT, NO_REASON, hit)
 
 
 def _named_by_torch(logs: ParsedLogs) -> Iterator[Hypothesis]:
@@ -218,12 +181,4 @@ def _named_by_torch(logs: ParsedLogs) -> Iterator[Hypothesis]:
     for hit in logs.log.printed(*patterns)[:1]:
         ranks = sorted({int(rank) for rank in re.findall(r"\d{1,6}", hit.details["ranks"])})
         says = f"{name_ranks(ranks).capitalize()} did not reach the collective in which the others waited"
-        yield Hypothesis(
-            causes=" ".join(("rank-stalled", *MIDWAY)),
-            strength=Strength.WHO,
-            summary=says,
-            line=hit.line,
-            evidence=[cite(hit)],
-            ranks=ranks,
-            hung=True,
-        )
+        yield suggest_hang(" ".join(("rank-stalled", *MIDWAY)), Strength.WHO, says, hit, ranks=ranks)

@@ -80,20 +80,18 @@ def _conclude(view: MachineView, review: Review, probe_answered: bool) -> None:
 
 def _together(machines: list[Machine], reviews: list[Review]) -> Review:
     whole = Review(summary=f"The checks show no clear fault on {len(machines)} machines.")
-    for machine, review in zip(machines, reviews, strict=True):
+    for node, review in zip((machine.host for machine in machines), reviews, strict=True):
         for fault in review.hypotheses:
-            fault.summary = f"On {machine.host}: {fault.summary}"
-            fault.details["host"] = machine.host
+            fault.summary = f"On {node}: {fault.summary}"
+            fault.details["host"] = node
         for table in review.tables:
-            table.title = f"{machine.host}: {table.title}"
+            table.title = f"{node}: {table.title}"
         whole.hypotheses += review.hypotheses
         whole.tables += review.tables
-        whole.notes += [f"{machine.host}: {note}" for note in review.notes]
-        whole.unavailable += [
-            Unavailable(u.source, f"{machine.host}: {u.reason}") for u in review.unavailable
-        ]
+        whole.notes += [f"{node}: {note}" for note in review.notes]
+        whole.unavailable += [Unavailable(u.source, f"{node}: {u.reason}") for u in review.unavailable]
         if review.is_incomplete:
-            whole.is_incomplete, whole.summary = True, f"On {machine.host}: {review.summary}"
+            whole.is_incomplete, whole.summary = True, f"On {node}: {review.summary}"
     whole.hypotheses.sort(key=lambda fault: fault.strength)
     for name in dict.fromkeys(name for review in reviews for name in review.environment):
         values = (review.environment.get(name) for review in reviews)

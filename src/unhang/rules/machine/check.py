@@ -11,6 +11,10 @@ Remarks = Iterator[Hypothesis | str | Unavailable]
 Check = Callable[[MachineView], Remarks]
 
 
+def risk(cause: str, summary: str, sure: object) -> Hypothesis:
+    return Hypothesis(cause, summary).doubtful(not sure)
+
+
 def size(count: int) -> str:
     for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if count >= 1 << shift:

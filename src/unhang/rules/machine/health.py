@@ -3,15 +3,14 @@
 from unhang.facts.machine.kernel import HARDWARE_XIDS, Event, events
 from unhang.facts.machine.view import MachineView
 from unhang.model.gpu import GPU_LOST, LIBRARY_NOT_FOUND, Gpu
-from unhang.model.report import Evidence, Fix, Unavailable
-from unhang.rules.hypothesis import Hypothesis, Strength
-from unhang.rules.machine.check import Remarks, size
+from unhang.model.report import Evidence, Unavailable
+from unhang.rules.machine.check import Remarks, risk, size
 from unhang.rules.words import age
 
 RECENT_S = 86400  # The log does not show a reset, so an older error may be long cured.
 PROHIBITED, EXCLUSIVE = 2, 3
 FABRIC_NOT_READY = (1, 2)
-RESET = Fix(
+RESET = (
     "Reset the GPU (sudo nvidia-smi -r -i N) or reboot; either ends the jobs on it. If the fault returns, "
     "check its power and seating, and take it out of service."
 )
@@ -22,11 +21,10 @@ def faults(view: MachineView) -> Remarks:
     for gpu in view.gpus:
         # A lost GPU upsets the whole driver, and leaves the others' numbers in doubt.
         matters = gpu.error is not None or any(gpu is seen for seen in view.visible)
-        for sure, what in _readings(gpu):
+        for what in _readings(gpu):
             text = f"{view.label([gpu])} {what}"
-            signs.append(
-                (sure and matters, text, Evidence("nvml", f"{text} ({gpu.address or 'no address'})."))
-            )
+            evidence = Evidence("nvml", f"{text} ({gpu.address or 'no address'}).")
+            signs.append((matters, text, evidence))
     if view.nvml and view.nvml.error == GPU_LOST:
         signs.append((True, "The driver has lost a GPU", Evidence("nvml", view.nvml.problem)))
     logged = [event for event in events(view.machine.kernel_log) if event.kind != "iommu"]
@@ -36,13 +34,9 @@ def faults(view: MachineView) -> Remarks:
         signs.append((False, text, Evidence("nvml", f"There was {view.nvml.problem}.")))
     if signs:
         signs.sort(key=lambda sign: not sign[0])
-        yield Hypothesis(
-            causes="gpu-fault",
-            strength=Strength.OBSERVED if signs[0][0] else Strength.HINT,
-            summary=f"{signs[0][1]}.",
-            evidence=list(dict.fromkeys(evidence for _, _, evidence in signs))[:8],
-            fixes=[RESET],
-        )
+        found = risk("gpu-fault", f"{signs[0][1]}.", sure=signs[0][0]).advise(RESET)
+        found.evidence = list(dict.fromkeys(evidence for _, _, evidence in signs))[:8]
+        yield found
     if minor := sorted({e.code for e in logged if e.kind == "xid" and not _from_log(view, e)}):
         yield f"The kernel log has Xid {', '.join(map(str, minor))}, which alone calls for no repair."
     nvml = view.nvml
@@ -50,20 +44,19 @@ def faults(view: MachineView) -> Remarks:
         remedy = "; in a container, pass --gpus all" if nvml.error == LIBRARY_NOT_FOUND and view.gpus else ""
         yield Unavailable("nvml", nvml.problem + remedy)
     elif view.machine.sysroot:
-        yield Unavailable(
-            "nvml", "not asked under --sysroot; run on the machine itself for the driver's view"
-        )
+        reason = "not asked under --sysroot; run on the machine itself for the driver's view"
+        yield Unavailable("nvml", reason)
 
 
-def _readings(gpu: Gpu) -> list[tuple[bool, str]]:
+def _readings(gpu: Gpu) -> list[str]:
     readings = (
-        (gpu.error == GPU_LOST, True, "is lost to the driver"),
-        (gpu.error not in (None, GPU_LOST), True, "needs a reset"),
-        (gpu.remap_failed, True, "has bad memory that could not be remapped"),
-        (gpu.remap_pending, True, "has bad memory that only a reset will remap"),
-        (gpu.ecc_uncorrected, True, f"has had {gpu.ecc_uncorrected} uncorrectable memory errors"),
+        (gpu.error == GPU_LOST, "is lost to the driver"),
+        (gpu.error not in (None, GPU_LOST), "needs a reset"),
+        (gpu.remap_failed, "has bad memory that could not be remapped"),
+        (gpu.remap_pending, "has bad memory that only a reset will remap"),
+        (gpu.ecc_uncorrected, f"has had {gpu.ecc_uncorrected} uncorrectable memory errors"),
     )
-    return [(sure, what) for seen, sure, what in readings if seen]
+    return [what for seen, what in readings if seen]
 
 
 def _from_log(view: MachineView, event: Event) -> tuple[bool, str, Evidence] | None:
@@ -89,12 +82,13 @@ def _from_log(view: MachineView, event: Event) -> tuple[bool, str, Evidence] | N
 
 def fabric(view: MachineView) -> Remarks:
     hardware = view.hardware
-    waiting = [gpu for gpu in view.visible if gpu.fabric_state in FABRIC_NOT_READY]
-    if waiting:
-        evidence = Evidence("nvml", f"{view.label(waiting)} did not finish joining the NVLink fabric.")
+    summary = "The fabric manager has not set up the NVSwitches, so CUDA is likely to fail with error 802."
+    found = risk("fabric-manager-down", summary, sure=True)
+    if waiting := [gpu for gpu in view.visible if gpu.fabric_state in FABRIC_NOT_READY]:
+        found.because("nvml", f"{view.label(waiting)} did not finish joining the NVLink fabric.")
     elif failed := view.failed_to_join_fabric:
         text = f"{view.label(failed)} failed to join the NVLink fabric (error {failed[0].fabric_status})."
-        evidence = Evidence("nvml", text)
+        found.because("nvml", text)
     elif not hardware.nvswitches or not view.visible or view.in_fabric or hardware.fabric_manager:
         return
     elif hardware.fabric_manager is None:
@@ -102,32 +96,21 @@ def fabric(view: MachineView) -> Remarks:
         yield Unavailable("fabric manager", reason)
         return
     else:
-        evidence = Evidence("processes", "The machine has NVSwitches, and no nv-fabricmanager process.")
-    yield Hypothesis(
-        causes="fabric-manager-down",
-        strength=Strength.OBSERVED,
-        summary="The fabric manager has not set up the NVSwitches, so CUDA is likely to fail with error 802.",
-        evidence=[evidence],
-        fixes=[
-            Fix(
-                f"Start it; its version must equal the driver's ({view.driver or 'unknown'}). A restart can "
-                "break jobs that are using NVLink.",
-                ["sudo", "systemctl", "restart", "nvidia-fabricmanager"],
-            )
-        ],
+        found.because("processes", "The machine has NVSwitches, and no nv-fabricmanager process.")
+    fix = (
+        f"Start it; its version must equal the driver's ({view.driver or 'unknown'}). A restart can break "
+        "jobs that are using NVLink."
     )
+    yield found.advise(fix, "sudo", "systemctl", "restart", "nvidia-fabricmanager")
 
 
 def access(view: MachineView) -> Remarks:
     value = view.machine.env.get("CUDA_VISIBLE_DEVICES")
     if view.gpus and view.selection.problem:
-        yield Hypothesis(
-            causes="invalid-device",
-            strength=Strength.HINT if view.machine.sysroot and not view.driver else Strength.OBSERVED,
-            summary=f"CUDA_VISIBLE_DEVICES={value} shows {len(view.visible)} of {len(view.gpus)} GPUs.",
-            evidence=[Evidence("environment", f"The entry {view.selection.problem}.")],
-            fixes=[Fix(f"List each GPU once, by a number from 0 to {len(view.gpus) - 1} or by its UUID.")],
-        )
+        summary = f"CUDA_VISIBLE_DEVICES={value} shows {len(view.visible)} of {len(view.gpus)} GPUs."
+        found = risk("invalid-device", summary, sure=view.driver or not view.machine.sysroot)
+        found.because("environment", f"The entry {view.selection.problem}.")
+        yield found.advise(f"List each GPU once, by a number from 0 to {len(view.gpus) - 1} or by its UUID.")
     elif view.gpus and value is not None and len(view.visible) < len(view.gpus):
         shown = view.label(view.visible) if view.visible else "no GPU"
         yield f"CUDA_VISIBLE_DEVICES={value} shows {shown}; the others were not checked."
@@ -139,18 +122,10 @@ def access(view: MachineView) -> Remarks:
             if mode == EXCLUSIVE and not any(gpu.processes for gpu in gpus):
                 yield f"{text} A rank that touches another rank's GPU, as torch.load can, will fail."
                 continue
-            yield Hypothesis(
-                causes="invalid-device",
-                strength=Strength.OBSERVED if mode == PROHIBITED else Strength.HINT,
-                summary=f"A job may be refused {view.label(gpus)}.",
-                evidence=[Evidence("nvml", text + (" One is there already." if mode == EXCLUSIVE else ""))],
-                fixes=[
-                    Fix(
-                        "Use other GPUs, or allow sharing, after which any user's job can land on them.",
-                        ["sudo", "nvidia-smi", "-i", str(view.number(gpus[0])), "-c", "DEFAULT"],
-                    )
-                ],
-            )
+            found = risk("invalid-device", f"A job may be refused {view.label(gpus)}.", mode == PROHIBITED)
+            found.because("nvml", text + (" One is there already." if mode == EXCLUSIVE else ""))
+            fix = "Use other GPUs, or allow sharing, after which any user's job can land on them."
+            yield found.advise(fix, "sudo", "nvidia-smi", "-i", str(view.number(gpus[0])), "-c", "DEFAULT")
 
 
 def occupants(view: MachineView) -> Remarks:
@@ -165,12 +140,9 @@ def occupants(view: MachineView) -> Remarks:
             if orphan or (process.memory or 0) > (gpu.memory_total or 1 << 62) / 2:
                 suspect.append(gpu)
     if suspect:
-        yield Hypothesis(
-            causes="gpu-out-of-memory",
-            strength=Strength.HINT,
-            summary=f"Other processes, perhaps left from an earlier job, occupy {view.label(suspect)}.",
-            evidence=[Evidence("nvml", line) for line in lines[:8]],
-            fixes=[Fix("Use other GPUs, or end those that are yours, which loses their unsaved work.")],
-        )
+        summary = f"Other processes, perhaps left from an earlier job, occupy {view.label(suspect)}."
+        found = risk("gpu-out-of-memory", summary, sure=False)
+        found.evidence = [Evidence("nvml", line) for line in lines[:8]]
+        yield found.advise("Use other GPUs, or end those that are yours, which loses their unsaved work.")
     elif lines:
         yield " ".join(lines[:3]) + (f" There are {len(lines) - 3} more." if len(lines) > 3 else "")

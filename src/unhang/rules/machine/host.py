@@ -6,10 +6,9 @@ import re
 from unhang.facts.machine.known import COSTS
 from unhang.facts.machine.view import MachineView
 from unhang.model.interfaces import nccl_interface, nccl_matches
-from unhang.model.machine import UNLIMITED, Interface
-from unhang.model.report import Evidence, Fix
-from unhang.rules.hypothesis import Hypothesis, Strength
-from unhang.rules.machine.check import Remarks, size
+from unhang.model.machine import UNLIMITED
+from unhang.rules.hypothesis import Hypothesis
+from unhang.rules.machine.check import Remarks, risk, size
 
 DOCKER_SHM = 64 << 20
 USELESS_SHM = 16 << 20  # Less than one batch of 32 images of 224 by 224.
@@ -39,85 +38,63 @@ def shared_memory(view: MachineView) -> Remarks:
     )
     if total >= SMALL_SHM:
         fix = "Delete what ended jobs left in /dev/shm. Deleting a running job's files there can break it."
-    yield Hypothesis(
-        causes="shm-too-small",
-        strength=Strength.OBSERVED if sure else Strength.HINT,
-        summary=f"/dev/shm has room for only {size(room)}, so DataLoader workers and NCCL risk running out.",
-        evidence=[Evidence("mounts", f"Its size is {size(total)}; NCCL's guide suggests 1 GiB.")],
-        fixes=[Fix(fix)],
-    )
+    summary = f"/dev/shm has room for only {size(room)}, so DataLoader workers and NCCL risk running out."
+    evidence = f"Its size is {size(total)}; NCCL's guide suggests 1 GiB."
+    yield risk("shm-too-small", summary, sure).because("mounts", evidence).advise(fix)
 
 
 def limits(view: MachineView) -> Remarks:
-    def fault(name: str, strength: Strength, summary: str, how: str) -> Hypothesis:
-        return Hypothesis(
-            causes="resource-limit",
-            strength=strength,
-            summary=summary,
-            evidence=[Evidence("limits", f"The limit {name} is {found[name]}.")],
-            fixes=[Fix(f"Raise it before the launch: {how}. A runaway job can then take that much more.")],
-            details={"limit": name},
-        )
+    def fault(name: str, summary: str, how: str, sure: bool) -> Hypothesis:
+        low = risk("resource-limit", summary, sure).noting(limit=name)
+        low.because("limits", f"The limit {name} is {found[name]}.")
+        return low.advise(f"Raise it before the launch: {how}. A runaway job can then take that much more.")
 
     found = {name: value for name, value in view.resources.limits.items() if value != UNLIMITED}
     for name, hopeless, low, what, how in LIMITS:
         if found.get(name, low) < low:
             summary = f"Only {found[name]} {what} are allowed, which ranks and their workers may exceed."
-            yield fault(name, Strength.OBSERVED if found[name] < hopeless else Strength.HINT, summary, how)
+            yield fault(name, summary, how, sure=found[name] < hopeless)
     uses_rdma = any(view.resources.infiniband.values()) and view.setting("NCCL_IB_DISABLE") != "1"
     if uses_rdma and found.get("memlock", LEAST_MEMLOCK) < LEAST_MEMLOCK:
         summary = f"Only {size(found['memlock'])} of memory can be locked, and InfiniBand may need more."
-        yield fault(
-            "memlock", Strength.HINT, summary, "ulimit -l unlimited, or --ulimit memlock=-1 in Docker"
-        )
+        yield fault("memlock", summary, "ulimit -l unlimited, or --ulimit memlock=-1 in Docker", sure=False)
 
 
-def _usable(view: MachineView) -> list[Interface]:
-    return [each for each in view.resources.interfaces if each.up and each.addresses != []]
+def _usable(view: MachineView) -> list[str]:
+    return [each.name for each in view.resources.interfaces if each.up and each.addresses != []]
 
 
 def chosen_interface(view: MachineView) -> str:
     """The first that this machine's NCCL would try, or ""."""
     version = view.python.nccl.version if view.python.nccl else ""
-    names = [each.name for each in _usable(view)]
-    return nccl_interface(names, view.setting("NCCL_SOCKET_IFNAME") or "", version)
+    return nccl_interface(_usable(view), view.setting("NCCL_SOCKET_IFNAME") or "", version)
 
 
 def interfaces(view: MachineView) -> Remarks:
-    def fault(strength: Strength, summary: str, variable: str) -> Hypothesis:
+    def fault(summary: str, variable: str, sure: bool) -> Hypothesis:
         fix = f"Set {variable} to the interface that links the nodes, or on one machine to lo, at no cost."
-        return Hypothesis(
-            causes="wrong-interface",
-            strength=strength,
-            summary=summary,
-            evidence=[Evidence("interfaces", f"Those that are up are: {', '.join(names) or 'none'}.")],
-            fixes=[Fix(fix)],
-            details={"variable": variable},
-        )
+        found = risk("wrong-interface", summary, sure).noting(variable=variable).advise(fix)
+        return found.because("interfaces", f"Those that are up are: {', '.join(names) or 'none'}.")
 
     if not view.resources.interfaces:
         return
-    names = [each.name for each in _usable(view)]
-    nccl, gloo, first = (
-        view.setting("NCCL_SOCKET_IFNAME"),
-        view.setting("GLOO_SOCKET_IFNAME"),
-        chosen_interface(view),
-    )
+    names, first = _usable(view), chosen_interface(view)
+    nccl, gloo = view.setting("NCCL_SOCKET_IFNAME"), view.setting("GLOO_SOCKET_IFNAME")
     if nccl and not first:
         source = view.settings["NCCL_SOCKET_IFNAME"][1]
         summary = f"NCCL_SOCKET_IFNAME={nccl}, set in {source}, matches no interface, so NCCL cannot start."
-        yield fault(Strength.OBSERVED, summary, "NCCL_SOCKET_IFNAME")
+        yield fault(summary, "NCCL_SOCKET_IFNAME", sure=True)
     elif view.several_nodes and first and (first == "lo" or (not nccl and _LOCAL_ONLY.match(first))):
         summary = f"NCCL would use the interface {first}, which other nodes may not reach."
-        yield fault(Strength.HINT, summary, "NCCL_SOCKET_IFNAME")
+        yield fault(summary, "NCCL_SOCKET_IFNAME", sure=False)
     own = view.resources.own_addresses
     if gloo and (missing := [name for name in gloo.split(",") if name and name not in names]):
         summary = f"GLOO_SOCKET_IFNAME names {missing[0]}, which is not up here, so Gloo cannot start."
-        yield fault(Strength.OBSERVED, summary, "GLOO_SOCKET_IFNAME")
+        yield fault(summary, "GLOO_SOCKET_IFNAME", sure=True)
     elif not gloo and own and all(address.startswith("127.") or address == "::1" for address in own):
         summary = f"The host name {view.machine.host} stands for {own[0]}, which other nodes cannot reach."
         if view.several_nodes:
-            yield fault(Strength.HINT, summary, "GLOO_SOCKET_IFNAME")
+            yield fault(summary, "GLOO_SOCKET_IFNAME", sure=False)
         else:
             yield f"{summary} A job on several nodes needs GLOO_SOCKET_IFNAME."
 
@@ -129,12 +106,9 @@ def infiniband(view: MachineView) -> Remarks:
     if not nccl_matches(wanted or "", [name for name, active in adapters.items() if active]):
         which = f"adapter that NCCL_IB_HCA={wanted} names" if wanted else "InfiniBand adapter"
         states = ", ".join(f"{name} ({'active' if active else 'down'})" for name, active in adapters.items())
-        yield Hypothesis(
-            causes="infiniband-fault",
-            strength=Strength.HINT,
-            summary=f"No {which} is active, so NCCL would fall back to TCP, perhaps unlike other nodes.",
-            evidence=[Evidence("sysfs", f"The adapters are: {states or 'none'}.")],
-        )
+        summary = f"No {which} is active, so NCCL would fall back to TCP, perhaps unlike other nodes."
+        evidence = f"The adapters are: {states or 'none'}."
+        yield risk("infiniband-fault", summary, sure=False).because("sysfs", evidence)
 
 
 def settings(view: MachineView) -> Remarks:

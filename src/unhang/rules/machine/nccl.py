@@ -8,9 +8,9 @@ from unhang.facts.machine.known import NCCL_BUGS, NcclBug, numbers
 from unhang.facts.machine.view import MachineView
 from unhang.model.gpu import Nccl
 from unhang.model.machine import UNLIMITED, Stray
-from unhang.model.report import Evidence, Fix, Unavailable
-from unhang.rules.hypothesis import Hypothesis, Strength
-from unhang.rules.machine.check import Remarks
+from unhang.model.report import Evidence, Unavailable
+from unhang.rules.hypothesis import Hypothesis
+from unhang.rules.machine.check import Remarks, risk
 
 CONDITIONS: dict[str, Callable[[MachineView], bool]] = {
     "sm_120": lambda view: any(cards.capability(gpu) == 120 for gpu in view.visible),
@@ -74,42 +74,31 @@ def package_name(view: MachineView) -> str:
 
 
 def _fault(view: MachineView, nccl: Nccl, bug: NcclBug, attempts: list[Stray]) -> Hypothesis:
-    evidence = [_origin(nccl), *(Evidence("files", _failed_upgrade(stray)) for stray in attempts)]
-    evidence.append(Evidence("gpus", f"This machine has {view.models(view.visible)}; see {bug.source}."))
-    details = {}
-    fixes = [Fix(bug.advice, env=dict([bug.variable] if bug.variable else []))] if bug.advice else []
-    if bug.variable:
-        details = {"variable": bug.variable[0], "value": bug.variable[1]}
-    if bug.upgrade_to:
-        package = package_name(view)
-        requirement = f"{package}>={bug.upgrade_to}"
-        details = {"package": package, "requirement": requirement, "python": view.python.executable}
-        linked_in = nccl.path.endswith("libtorch_cuda.so")
-        details |= {"version": nccl.version, "path": "static" if linked_in else nccl.path}
-        if linked_in:
-            fixes.append(Fix("This NCCL is part of torch itself, so install torch 2.8 or later."))
-        elif nccl.found_by in _FROM_ENV:
-            fixes.append(
-                Fix(f"Take {nccl.path} out of {nccl.found_by}, or it will load whatever you install.")
-            )
+    # One GPU alone exchanges nothing.
+    exposed = (len(view.visible) > 1 or view.several_nodes) and nccl.found_by != "pin"
+    found = risk("nccl-known-bug", f"NCCL {nccl.build} {bug.effect}.", sure=bug.is_established and exposed)
+    found.evidence = [_origin(nccl), *(Evidence("files", _failed_upgrade(stray)) for stray in attempts)]
+    found.because("gpus", f"This machine has {view.models(view.visible)}; see {bug.source}.")
+    if bug.advice:
+        found.advise(bug.advice, **dict([bug.variable] if bug.variable else []))
+    if not bug.upgrade_to:
+        return found.noting(variable=bug.variable[0], value=bug.variable[1]) if bug.variable else found
+    package, python = package_name(view), view.python.executable
+    requirement, linked_in = f"{package}>={bug.upgrade_to}", nccl.path.endswith("libtorch_cuda.so")
+    found.noting(package=package, requirement=requirement, python=python, version=nccl.version)
+    found.noting(path="static" if linked_in else nccl.path)
+    if linked_in:
+        found.advise("This NCCL is part of torch itself, so install torch 2.8 or later.")
+    else:
+        if nccl.found_by in _FROM_ENV:
+            found.advise(f"Take {nccl.path} out of {nccl.found_by}, or it will load whatever you install.")
         text = (
             "Install a newer NCCL, and keep the quotes. pip will warn that torch pins another version, which "
             "is harmless; reinstalling torch brings the old one back."
         )
-        install = Fix(text, [view.python.executable, "-m", "pip", "install", "--upgrade", requirement])
-        fixes += [] if linked_in else [install]
-        text = "If it still hangs on the new NCCL, peer-to-peer copies are the next suspect. Test them."
-        fixes.append(Fix(text, ["unhang", "doctor", "--probe"]))
-    # One GPU alone exchanges nothing.
-    exposed = (len(view.visible) > 1 or view.several_nodes) and nccl.found_by != "pin"
-    return Hypothesis(
-        causes="nccl-known-bug",
-        strength=Strength.OBSERVED if bug.is_established and exposed else Strength.HINT,
-        summary=f"NCCL {nccl.build} {bug.effect}.",
-        evidence=evidence,
-        fixes=fixes,
-        details=details,
-    )
+        found.advise(text, python, "-m", "pip", "install", "--upgrade", requirement)
+    text = "If it still hangs on the new NCCL, peer-to-peer copies are the next suspect. Test them."
+    return found.advise(text, "unhang", "doctor", "--probe")
 
 
 def library_mismatch(view: MachineView) -> Remarks:
@@ -127,19 +116,16 @@ def library_mismatch(view: MachineView) -> Remarks:
         if nccl.found_by in _FROM_ENV:
             yield _origin(nccl).text
         return
-    evidence = [_origin(nccl)]
+    summary = f"NCCL {nccl.build} {problem}, so torch may fail to load or to start it."
+    found = Hypothesis("nccl-library-mismatch", summary, evidence=[_origin(nccl)]).doubtful()
     if len(python.nccl_packages) > 1:
-        evidence.append(Evidence("packages", f"{' and '.join(python.nccl_packages)} overwrite each other."))
+        found.because("packages", f"{' and '.join(python.nccl_packages)} overwrite each other.")
     if nccl.found_by in _FROM_ENV:
-        fix = Fix(f"Take it out of {nccl.found_by}. Other programs that rely on it there may need it back.")
+        found.advise(
+            f"Take it out of {nccl.found_by}. Other programs that rely on it there may need it back."
+        )
     else:
         requirement = package_name(view) + (f"=={python.nccl_pin}" if python.nccl_pin else "")
         argv = [python.executable, "-m", "pip", "install", "--force-reinstall", "--no-deps", requirement]
-        fix = Fix("Reinstall the NCCL that torch asks for, a download of some 300 MB.", argv)
-    yield Hypothesis(
-        causes="nccl-library-mismatch",
-        strength=Strength.HINT,
-        summary=f"NCCL {nccl.build} {problem}, so torch may fail to load or to start it.",
-        evidence=evidence,
-        fixes=[fix],
-    )
+        found.advise("Reinstall the NCCL that torch asks for, a download of some 300 MB.", *argv)
+    yield found

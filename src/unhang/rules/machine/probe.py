@@ -5,8 +5,8 @@ import re
 from unhang.facts.machine.known import COSTS
 from unhang.facts.machine.view import MachineView
 from unhang.model.probe import Probe, ProbeStep, ProbeTrial
-from unhang.model.report import Evidence, Fix, Table, Unavailable
-from unhang.rules.hypothesis import Hypothesis, Strength
+from unhang.model.report import Table, Unavailable
+from unhang.rules.hypothesis import Hypothesis
 from unhang.rules.machine.check import size
 from unhang.rules.review import Review
 
@@ -21,10 +21,8 @@ _VERBS = {"wrong": "gave wrong values", "hung": "hung", "error": "failed", "pass
 _BY_MESSAGE = (
     (r"no kernel image", "gpu-unsupported"),
     (r"Error 802|system not yet initialized", "fabric-manager-down"),
-    (
-        r"driver on your system is too old|Error 80[34]|driver version is insuff|no NVIDIA driver",
-        "driver-mismatch",
-    ),
+    (r"driver on your system is too old|driver version is insuff", "driver-mismatch"),
+    (r"Error 80[34]|no NVIDIA driver", "driver-mismatch"),
     (r"out of memory", "gpu-out-of-memory"),
     (r"busy or unavailable|No CUDA GPUs are available|invalid device ordinal", "invalid-device"),
     (r"undefined symbol: nccl|libnccl\.so", "nccl-library-mismatch"),
@@ -34,6 +32,7 @@ _BY_MESSAGE = (
     (r"Duplicate GPU", "duplicate-gpu"),
     (r"uncorrectable ECC", "gpu-fault"),
 )
+_TESTED = ("p2p-broken", "nccl-known-bug", "driver-mismatch", "gpu-unsupported")
 _BY_CURE = {
     "NCCL_SOCKET_IFNAME": "wrong-interface",
     "GLOO_SOCKET_IFNAME": "wrong-interface",
@@ -77,12 +76,8 @@ def passed_summary(probe: Probe) -> str:
 def _acquit(faults: list[Hypothesis]) -> None:
     for fault in faults:
         logged = any(item.source == "kernel log" for item in fault.evidence)
-        if (
-            fault.cause in ("p2p-broken", "nccl-known-bug", "driver-mismatch", "gpu-unsupported")
-            and not logged
-        ):
-            fault.strength = Strength.HINT
-            fault.evidence.append(Evidence("probe", "Every test passed, though such faults can come and go."))
+        if fault.cause in _TESTED and not logged:
+            fault.doubtful().because("probe", "Every test passed, though such faults can come and go.")
             fault.fixes = [fix for fix in fault.fixes if "--probe" not in (fix.argv or [])]
             if fault.cause == "p2p-broken":
                 fault.details["copies"] = "intact"
@@ -117,9 +112,12 @@ def _where(trial: ProbeTrial) -> str:
     return size(step.size) if step.name.endswith(" bytes") else step.name
 
 
+def _under(trial: ProbeTrial) -> str:
+    return f" with {_spelled(trial.setting)}" if trial.setting else ""
+
+
 def _told(trial: ProbeTrial) -> str:
-    under = f" with {_spelled(trial.setting)}" if trial.setting else ""
-    return f"The {STAGES[trial.stage]} test {_VERBS[trial.result]}{under} ({_where(trial)})"
+    return f"The {STAGES[trial.stage]} test {_VERBS[trial.result]}{_under(trial)} ({_where(trial)})"
 
 
 def _fault(
@@ -140,40 +138,29 @@ def _fault(
         cause = _BY_CURE.get(next(iter(cure)), "collective-broken")
     else:
         cause = "p2p-broken" if first.stage == "comm" and "p2p-broken" in sure else "collective-broken"
+    found = Hypothesis(cause, f"{_told(first)}.")
     # A deadline can be missed on a crowded machine; wrong values cannot be argued with.
-    strength: Strength = (
-        Strength.PROVEN if first.result == "wrong" and first.stage == "copy" else Strength.OBSERVED
-    )
-    shown = [first, *(trial for trial in failed[1:] if not trial.setting)]
-    evidence = [f"{_told(trial)}: {_culprit(trial).detail.rstrip('.')}." for trial in shown]
+    found.proven(first.result == "wrong" and first.stage == "copy")
+    for trial in (first, *(trial for trial in failed[1:] if not trial.setting)):
+        found.because("probe", f"{_told(trial)}: {_culprit(trial).detail.rstrip('.')}.")
     if survivors := [pid for trial in probe.trials for pid in trial.survivors]:
-        evidence.append(f"Process {survivors[0]} cannot be killed: it is stuck in the driver.")
-    fixes, details = [], {}
-    copies = [trial for trial in probe.trials if trial.stage == "copy"]
+        found.because("probe", f"Process {survivors[0]} cannot be killed: it is stuck in the driver.")
     if cure:
-        evidence.append(f"The collectives pass with {_spelled(cure)}, the least costly setting tried.")
+        found.because("probe", f"The collectives pass with {_spelled(cure)}, the least costly setting tried.")
         cost = " and ".join(COSTS.get(item, "keeps the job to this one machine") for item in cure.items())
-        fixes.append(Fix(f"Set this, which {cost}.", env=cure))
+        found.advise(f"Set this, which {cost}.", **cure)
         if len(cure) == 1:
-            details = dict(zip(("variable", "value"), *cure.items(), strict=True))
-    elif any(trial.setting for trial in failed):
-        evidence.append(
-            f"None of the {len({_spelled(t.setting) for t in failed if t.setting})} settings helped."
-        )
+            found.details = dict(zip(("variable", "value"), *cure.items(), strict=True))
+    elif tried := {_spelled(trial.setting) for trial in failed if trial.setting}:
+        found.because("probe", f"None of the {len(tried)} settings helped.")
+    copies = [trial for trial in probe.trials if trial.stage == "copy"]
     if copies and (cause == "p2p-broken" or cure):
-        details["copies"] = "intact" if all(trial.result == "passed" for trial in copies) else "corrupt"
-        if details["copies"] == "corrupt":
-            fixes.append(Fix("Avoid DataParallel, and copy between GPUs through the CPU, which is slower."))
+        found.noting(copies="intact" if all(trial.result == "passed" for trial in copies) else "corrupt")
+        if found.details["copies"] == "corrupt":
+            found.advise("Avoid DataParallel, and copy between GPUs through the CPU, which is slower.")
         if cure:
-            evidence.append(_copies_under_cure(copies))
-    return Hypothesis(
-        causes=cause,
-        strength=strength,
-        summary=f"{_told(first)}.",
-        evidence=[Evidence("probe", text) for text in evidence],
-        fixes=fixes,
-        details=details,
-    )
+            found.because("probe", _copies_under_cure(copies))
+    return found
 
 
 def _copies_under_cure(copies: list[ProbeTrial]) -> str:
@@ -196,11 +183,8 @@ def _rate(rate: float | None) -> str:
 
 def _stages(probe: Probe) -> Table:
     rows = [
-        [
-            STAGES[trial.stage] + (f" with {_spelled(trial.setting)}" if trial.setting else ""),
-            _VERBS[trial.result] + ("" if trial.result == "passed" else f" ({_where(trial)})"),
-        ]
-        for trial in probe.trials
+        [STAGES[t.stage] + _under(t), _VERBS[t.result] + ("" if t.result == "passed" else f" ({_where(t)})")]
+        for t in probe.trials
     ]
     return Table("probe", "Probe", ["Test", "Result"], rows)
 
@@ -219,13 +203,9 @@ def _pairs(probe: Probe) -> list[Table]:
 
 
 def _bandwidth(probe: Probe) -> list[Table]:
-    trial = next(
-        (t for t in reversed(probe.trials) if t.stage == "all_reduce" and t.result == "passed"), None
-    )
-    steps = [step for step in trial.steps if step.rate] if trial else []
-    if not trial or not steps:
+    passed = [t for t in probe.trials if t.stage == "all_reduce" and t.result == "passed"]
+    if not passed or not (steps := [step for step in passed[-1].steps if step.rate]):
         return []
-    title = f"All-reduce bus bandwidth, {probe.ranks} ranks over {probe.backend} {_spelled(trial.setting)}"
-    return [
-        Table("bandwidth", title.strip(), [size(s.size) for s in steps], [[_rate(s.rate) for s in steps]])
-    ]
+    over = f"{probe.ranks} ranks over {probe.backend} {_spelled(passed[-1].setting)}".strip()
+    sizes, rates = [size(step.size) for step in steps], [_rate(step.rate) for step in steps]
+    return [Table("bandwidth", f"All-reduce bus bandwidth, {over}", sizes, [rates])]

@@ -8,68 +8,60 @@ from unhang.facts.machine.known import CUDA_FOR, LEAST_DRIVER, numbers
 from unhang.facts.machine.view import MachineView
 from unhang.model.gpu import DRIVER_NOT_LOADED, VERSION_MISMATCH
 from unhang.model.machine import BuildLock, Python
-from unhang.model.report import Evidence, Fix, Unavailable
-from unhang.rules.hypothesis import Hypothesis, Strength
-from unhang.rules.machine.check import Remarks
+from unhang.model.report import Evidence, Unavailable
+from unhang.rules.hypothesis import Hypothesis
+from unhang.rules.machine.check import Remarks, risk
 from unhang.rules.words import age
 
 FIRST_TORCH_WITH_OS_LOCKS = (2, 14)
 
 
 def driver(view: MachineView) -> Remarks:
-    def fault(strength: Strength, summary: str, evidence: str, fix: str) -> Hypothesis:
-        return Hypothesis(
-            causes="driver-mismatch",
-            strength=strength,
-            summary=summary,
-            evidence=[Evidence("driver", evidence)],
-            fixes=[Fix(fix)],
-        )
+    def fault(summary: str, evidence: str, fix: str, sure: object) -> Hypothesis:
+        return risk("driver-mismatch", summary, sure).because("driver", evidence).advise(fix)
 
     python, error = view.python, view.nvml.error if view.nvml else None
     if error == VERSION_MISMATCH:
         yield fault(
-            Strength.OBSERVED,
             "The NVIDIA driver's libraries do not match the kernel module that is loaded.",
             f"NVML reports a version mismatch; the loaded module is {view.driver or 'of unknown version'}.",
             "Reboot, which ends every job on the machine: the driver was probably upgraded while in use.",
+            sure=True,
         )
     elif view.hardware.gpus and not view.driver and (error or not view.gpus):
         owners = ", ".join(sorted({gpu.bound_to or "no driver" for gpu in view.hardware.gpus}))
         yield fault(
-            Strength.OBSERVED if error == DRIVER_NOT_LOADED and python.cuda and view.gpus else Strength.HINT,
             "This machine has NVIDIA GPUs, but NVIDIA's driver is not running them.",
             f"They are bound to: {owners}.",
             "Install the driver, or rebuild it for this kernel, and reboot. Secure Boot needs it signed.",
+            sure=error == DRIVER_NOT_LOADED and python.cuda and view.gpus,
         )
     cuda = numbers(python.cuda)
     least = (LEAST_DRIVER.get(cuda[:2]) or LEAST_DRIVER.get(cuda[:1]) or {}).get(view.machine.system)
     if least and view.gpus and () < numbers(view.driver) < numbers(least):
         compat = f" The libraries in {python.cuda_compat} may bridge the gap." if python.cuda_compat else ""
         yield fault(
-            Strength.HINT if compat else Strength.OBSERVED,
             f"Driver {view.driver} is too old for torch {python.torch}, so CUDA is unlikely to start.",
             f"This torch was built for CUDA {python.cuda}, which needs driver {least} or later.{compat}",
             "Install a torch built for an older CUDA (a download of gigabytes), or upgrade the driver, which "
             "needs root and a reboot.",
+            sure=not compat,
         )
 
 
 def build(view: MachineView) -> Remarks:
     python = view.python
     if view.machine.python and not python.torch:
-        yield Unavailable(
-            "torch", f"not installed in {python.executable}; name the job's Python with --python"
-        )
+        reason = f"not installed in {python.executable}; name the job's Python with --python"
+        yield Unavailable("torch", reason)
     if not python.torch or not view.visible:
         return
     if not python.cuda:
-        yield Hypothesis(
-            causes="backend-unavailable",
-            strength=Strength.HINT,
-            summary=f"torch {python.torch} is built without CUDA, so it cannot use these GPUs or NCCL.",
-            evidence=[Evidence("packages", f"It is in {python.torch_dir}.")],
-            fixes=[Fix("Install a CUDA build of torch, a download of gigabytes, or name another --python.")],
+        summary = f"torch {python.torch} is built without CUDA, so it cannot use these GPUs or NCCL."
+        found = risk("backend-unavailable", summary, sure=False)
+        found.because("packages", f"It is in {python.torch_dir}.")
+        yield found.advise(
+            "Install a CUDA build of torch, a download of gigabytes, or name another --python."
         )
         return
     known = [(gpu, sm) for gpu in view.visible if (sm := cards.capability(gpu))]
@@ -84,20 +76,12 @@ def build(view: MachineView) -> Remarks:
     evidence = f"The {cards.model(gpu)} is sm_{sm}, which is outside {has}."
     if portable:
         evidence += " The driver may be able to compile the build's PTX for it, slowly."
-    needs = (
-        "for CUDA 12.8 or later" if sm >= 100 else "for CUDA 12.6 or earlier" if sm < 75 else "that is newer"
-    )
-    yield Hypothesis(
-        causes="gpu-unsupported",
-        strength=Strength.HINT if portable or spare else Strength.OBSERVED,
-        summary=f"torch {python.torch} has no code for {view.label([gpu for gpu, _ in lacking])} (sm_{sm}).",
-        evidence=[Evidence("packages", evidence)],
-        fixes=[
-            Fix(
-                f"Install a torch build {needs}: a download of gigabytes, after which extensions must be "
-                "built again. Or hide the GPU with CUDA_VISIBLE_DEVICES."
-            )
-        ],
+    older = "for CUDA 12.6 or earlier" if sm < 75 else "that is newer"
+    summary = f"torch {python.torch} has no code for {view.label([gpu for gpu, _ in lacking])} (sm_{sm})."
+    found = risk("gpu-unsupported", summary, sure=not (portable or spare)).because("packages", evidence)
+    yield found.advise(
+        f"Install a torch build {'for CUDA 12.8 or later' if sm >= 100 else older}: a download of gigabytes, "
+        "after which extensions must be built again. Or hide the GPU with CUDA_VISIBLE_DEVICES."
     )
 
 
@@ -139,17 +123,11 @@ def build_locks(view: MachineView) -> Remarks:
         if not (python.torch and concerns(python, found)) and found.built and not found.executable:
             sure = False
             evidence.append("torch 2.14 and later leave such a file after every build, and ignore it.")
-        yield Hypothesis(
-            causes="stale-build-lock",
-            strength=Strength.OBSERVED if sure else Strength.HINT,
-            summary=f"A build left {lock.path} behind; a job that loads this extension would wait for ever.",
-            evidence=[Evidence("files", text) for text in evidence],
-            fixes=[
-                Fix(
-                    f"{'Delete' if sure else 'If no build is running anywhere, delete'} that one file. The "
-                    "next load builds the extension again; a job that already waits must be restarted.",
-                    ["del" if view.machine.system == "win32" else "rm", lock.path],
-                )
-            ],
-            details={"path": lock.path},
+        summary = f"A build left {lock.path} behind; a job that loads this extension would wait for ever."
+        stale = risk("stale-build-lock", summary, sure).noting(path=lock.path)
+        stale.evidence = [Evidence("files", text) for text in evidence]
+        fix = (
+            f"{'Delete' if sure else 'If no build is running anywhere, delete'} that one file. The next load "
+            "builds the extension again; a job that already waits must be restarted."
         )
+        yield stale.advise(fix, "del" if view.machine.system == "win32" else "rm", lock.path)

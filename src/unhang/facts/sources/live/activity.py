@@ -1,8 +1,8 @@
 """Whether a process did any work between the two snapshots."""
 
+from unhang.facts.job import ON_LOCK_FILES, JobProcess, WaitKind
 from unhang.facts.job.gpus import gpu_work
-from unhang.facts.job.processes import COMMUNICATION_THREAD, JobProcess
-from unhang.facts.job.waits import ON_LOCK_FILES, WaitKind
+from unhang.facts.job.processes import COMMUNICATION_THREAD
 from unhang.facts.sources.live.threads import has_open
 from unhang.model.live import Socket, Thread
 
@@ -22,9 +22,8 @@ def measure(processes: list[JobProcess]) -> None:
     endpoints = {socket.local for process in ranks for socket in process.now.sockets}
     for process in processes:
         process.work = _work(process, endpoints)
-        process.moves = (
-            _delivered_a_batch(process) if process.rank is None else _exchanges_data(process, endpoints)
-        )
+        is_helper = process.rank is None
+        process.moves = _delivered_a_batch(process) if is_helper else _exchanges_data(process, endpoints)
 
 
 def _work(process: JobProcess, rank_endpoints: Endpoints) -> str | None:
@@ -64,13 +63,11 @@ def _work(process: JobProcess, rank_endpoints: Endpoints) -> str | None:
     return None
 
 
-def _exchanges_data(process: JobProcess, rank_endpoints: Endpoints) -> bool:
+def _exchanges_data(process: JobProcess, endpoints: Endpoints) -> bool:
     """Whether it is in the middle of a transfer with other ranks, or has finished one."""
     if process.earlier is None or process.interval_s <= 0:
         return False
-    to_ranks = [
-        s for s in process.now.sockets if s.remote in rank_endpoints and not _is_rendezvous(process, s)
-    ]
+    to_ranks = [s for s in process.now.sockets if s.remote in endpoints and not _is_rendezvous(process, s)]
     moved = _socket_bytes(process, to_ranks)
     if process.uses_nccl:
         return moved / process.interval_s > NCCL_CHATTER_BYTES_PER_S
@@ -93,9 +90,8 @@ def _only_waits(process: JobProcess, thread: Thread, may_spin: bool) -> bool:
     # NCCL's network thread has no name by default, and takes a core for as long as a call is open.
     earlier = process.before(thread)
     stays_runnable = earlier is not None and thread.state == earlier.state == "R"
-    return (
-        may_spin and not thread.frames and not thread.is_main and stays_runnable and thread.spins is not False
-    )
+    is_native = not thread.frames and not thread.is_main
+    return may_spin and is_native and stays_runnable and thread.spins is not False
 
 
 def _communicates(thread: Thread) -> bool:
@@ -119,10 +115,10 @@ def _is_starved(process: JobProcess, thread: Thread) -> bool:
         return False
     wakes = (thread.wakes or 0) - (earlier.wakes or 0)
     wanted = thread.ready_s - earlier.ready_s + thread.cpu_s - earlier.cpu_s
-    never_slept = wakes == 0 and earlier.state == "R"
-    return never_slept or (
+    queues = (
         wanted >= STARVED_SHARE * process.interval_s and wakes <= STARVED_WAKES_PER_S * process.interval_s
     )
+    return queues or (wakes == 0 and earlier.state == "R")
 
 
 def _file_bytes(process: JobProcess) -> int:
@@ -134,7 +130,7 @@ def _file_bytes(process: JobProcess) -> int:
 
 
 def _is_rendezvous(process: JobProcess, socket: Socket) -> bool:
-    return process.rendezvous.rpartition(":")[2] in (str(socket.remote[1]), str(socket.local[1]))
+    return process.rendezvous_port in (str(socket.remote[1]), str(socket.local[1]))
 
 
 def _socket_bytes(process: JobProcess, sockets: list[Socket]) -> int:

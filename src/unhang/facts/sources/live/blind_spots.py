@@ -1,8 +1,6 @@
 """What could not be seen of a watched job, each with its remedy."""
 
-from unhang.facts.job.gpus import GpuState, gpu_state
-from unhang.facts.job.model import Job
-from unhang.facts.job.waits import WaitKind
+from unhang.facts.job import GpuState, Job, WaitKind, gpu_state
 from unhang.model.live import Agent, Watch
 from unhang.model.ranks import name_ranks
 from unhang.model.report import Unavailable
@@ -10,6 +8,8 @@ from unhang.model.report import Unavailable
 NOT_STARTED = (
     "a job that unhang did not start shows no counters, shapes or hidden errors; start it with unhang run"
 )
+NO_READINGS = "this GPU reports neither memory traffic nor a power limit, so a wait looks like a long kernel"
+GUESSED = "they are numbered in the order in which they started; go by the PIDs"
 NEEDS = "it needs Python 3.8 or later, without -I, -E or -S, and with PYTHONPATH left in place"
 
 
@@ -28,9 +28,8 @@ def find(job: Job, watch: Watch) -> list[Unavailable]:
         found.append(Unavailable("agent", NOT_STARTED))
     elif lost := [process for process in workers if process.agent is None]:
         names = name_ranks(each.rank for each in lost if each.rank is not None) if ranks else lost[0].name
-        found.append(
-            Unavailable("agent", f"not loaded in {names}, so there are no counters or shapes; {NEEDS}")
-        )
+        reason = f"not loaded in {names}, so there are no counters or shapes; {NEEDS}"
+        found.append(Unavailable("agent", reason))
     agents = [process.agent for process in processes if process.agent]
     if off := next((a for a in agents if a.recorder_is_off or (a.has_recorder and not is_recorded(a))), None):
         reason = (
@@ -39,17 +38,10 @@ def find(job: Job, watch: Watch) -> list[Unavailable]:
         )
         found.append(Unavailable("flight recorder", reason))
     behind = [each for each in ranks if each.wait.kind is WaitKind.BEHIND_CALLS and each.uses_nccl]
-    if any(
-        gpu_state(each) is GpuState.UNKNOWN and each.node.after and each.node.after.gpus for each in behind
-    ):
-        reason = (
-            "this GPU reports neither memory traffic nor a power limit, so a wait looks like a long kernel"
-        )
-        found.append(Unavailable("nvml", reason))
+    if any(gpu_state(p) is GpuState.UNKNOWN and p.node.after and p.node.after.gpus for p in behind):
+        found.append(Unavailable("nvml", NO_READINGS))
     if any(process.rank_is_guessed for process in ranks):
-        found.append(
-            Unavailable("ranks", "they are numbered in the order in which they started; go by the PIDs")
-        )
+        found.append(Unavailable("ranks", GUESSED))
     problems = dict.fromkeys(problem for agent in agents for problem in agent.problems)
     found += [Unavailable("agent", f"{problem}; please report this") for problem in list(problems)[:3]]
     return found + [Unavailable("other nodes", reason) for reason in _unseen_nodes(job, watch)]
@@ -70,9 +62,7 @@ def _unseen_nodes(job: Job, watch: Watch) -> list[str]:
 def versions(job: Job) -> dict[str, str]:
     agents = [process.agent for process in job.live.processes if process.agent]
     agents += [each.agent for each in job.departures]
-    agent = min(
-        (agent for agent in agents if agent.torch), key=lambda agent: agent.rank is None, default=None
-    )
+    agent = min((each for each in agents if each.torch), key=lambda each: each.rank is None, default=None)
     found = {"python": agent.python, "torch": agent.torch, **agent.libraries} if agent else {}
     builds = sorted({each.now.nccl.build for each in job.live.processes if each.now.nccl})
     return found | ({"nccl loaded": ", ".join(builds)} if builds else {})

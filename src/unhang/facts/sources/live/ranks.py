@@ -2,14 +2,23 @@
 
 from collections import defaultdict
 
-from unhang.facts.job.calls import DESTROY, JOIN, NEW_GROUP, STORE_WAIT, UNKNOWN, Call, ProcessGroups
-from unhang.facts.job.departures import Departure, departures
-from unhang.facts.job.model import Job
+from unhang.facts.job import (
+    Call,
+    Departure,
+    Job,
+    JobProcess,
+    Presence,
+    ProcessGroups,
+    Rank,
+    Source,
+    WaitKind,
+    World,
+)
+from unhang.facts.job.calls import DESTROY, JOIN, NEW_GROUP, STORE_WAIT, UNKNOWN
+from unhang.facts.job.departures import departures
 from unhang.facts.job.process_graph import ProcessGraph
-from unhang.facts.job.processes import JobProcess, identify_processes, number
-from unhang.facts.job.ranks import Presence, Rank, Source
-from unhang.facts.job.waits import C10D, WaitKind
-from unhang.facts.job.world import World
+from unhang.facts.job.processes import identify_processes, number
+from unhang.facts.job.waits import C10D
 from unhang.facts.sources.live import activity, blind_spots
 from unhang.facts.sources.live.old_calls import dumps_of
 from unhang.facts.sources.live.threads import find_waits
@@ -51,9 +60,7 @@ def _first_failure_is_a_timeout(job: Job) -> bool:
         for each in aborted:
             each.gave_up = True
     failed = [each for each in job.departures if each.gave_up or each.agent.error or each.abrupt]
-    first = min(
-        failed, key=lambda each: (each.rank is None and not each.agent.error, each.failed_at), default=None
-    )
+    first = min(failed, key=lambda e: (e.rank is None and not e.agent.error, e.failed_at), default=None)
     return first is not None and first.gave_up and first.rank is not None
 
 
@@ -74,11 +81,9 @@ def _worlds(ranked: list[JobProcess], gone: list[Departure], groups: ProcessGrou
     for world in worlds.values():
         own_groups = ProcessGroups() if several else groups
         for rank in world.ranks.values():
-            if rank.process:
-                _add_recorded(
-                    rank, own_groups, rank.process.node.after.wall if rank.process.node.after else 0
-                )
-                _add_unrecorded(rank, rank.process, own_groups, world.size)
+            if living := rank.process:
+                _add_recorded(rank, own_groups, living.node.after.wall if living.node.after else 0)
+                _add_unrecorded(rank, living, own_groups, world.size)
     return list(worlds.values())
 
 
@@ -97,10 +102,9 @@ def _add_recorded(rank: Rank, groups: ProcessGroups, now: float) -> None:
     if agent is None or not blind_spots.is_recorded(agent):
         return
     rank.recorded = True
+    members = {group.name: unpack(group.members) for group in agent.groups}
     for dump in agent.dumps or dumps_of(agent, now):
-        add_calls(
-            rank, dump, dump.backend, groups, {group.name: unpack(group.members) for group in agent.groups}
-        )
+        add_calls(rank, dump, dump.backend, groups, members)
     if len(agent.dumps) > 1:
         rank.calls.sort(key=lambda call: call.created)
 
@@ -133,12 +137,10 @@ def _add_unrecorded(rank: Rank, process: JobProcess, groups: ProcessGroups, size
 
 def _is_made_here(call: Call, process: JobProcess) -> bool:
     """Whether this is the call that the thread is inside. A call may wait a few lines below its record."""
-    frames = process.wait.thread.frames
+    wait = process.wait
     if not call.stack:
-        return call.kind.replace("allreduce", "barrier") == process.wait.call or call.op.startswith(
-            process.wait.call
-        )
+        return call.kind.replace("allreduce", "barrier") == wait.call or call.op.startswith(wait.call)
     ours, theirs = (
-        [(f.file, f.line) for f in stack if is_user(f.file)][:1] for stack in (frames, call.stack)
+        [(f.file, f.line) for f in s if is_user(f.file)][:1] for s in (wait.thread.frames, call.stack)
     )
-    return ours == theirs and (call.p2p or not process.wait.op)
+    return ours == theirs and (call.p2p or not wait.op)

@@ -2,10 +2,20 @@
 
 import re
 
+from unhang.facts.job import (
+    ON_LOCK_FILES,
+    ON_THREADS,
+    GpuState,
+    JobProcess,
+    Wait,
+    WaitKind,
+    gpu_state,
+    passes,
+    wait_in,
+)
 from unhang.facts.job.calls import STORE_WAIT, WORK_WAIT
-from unhang.facts.job.gpus import GpuState, gpu_state
-from unhang.facts.job.processes import JobProcess, in_gpu_copy
-from unhang.facts.job.waits import ON_LOCK_FILES, ON_THREADS, Wait, WaitKind, in_backward, passes, wait_in
+from unhang.facts.job.processes import in_gpu_copy
+from unhang.facts.job.waits import in_backward
 from unhang.model.frames import own_frame, posix_path
 from unhang.model.live import Frame, Syscall, Thread
 
@@ -74,9 +84,8 @@ def _in_torch(process: JobProcess, thread: Thread) -> Wait | None:
         folder = given.get("build_directory")
         wait.target = given.get("lock") or (f"{folder}/lock" if folder else "")
     elif wait.kind is WaitKind.FILE_LOCK:
-        timeouts = [
-            f.locals["timeout"] for f in thread.frames if "filelock" in f.file and "timeout" in f.locals
-        ]
+        own = (frame.locals for frame in thread.frames if "filelock" in frame.file)
+        timeouts = [each["timeout"] for each in own if "timeout" in each]
         wait.target, wait.timed = given.get("lock", ""), not timeouts or float(timeouts[0]) >= 0
     elif wait.kind is WaitKind.BATCH:
         pids = (given.get("awaited_worker", ""), *given.get("workers", "").split(","))
@@ -96,7 +105,7 @@ def _for_a_person(process: JobProcess, thread: Thread, call: Syscall) -> Wait | 
     on_terminal = "terminal" if process.now.stdin_is_terminal else ""
     if call.name in ("read", "poll") and call.target_kind == "terminal":
         return Wait(WaitKind.INPUT, thread, target="terminal")
-    if any(f.function in ("do_wait_suspend", "wait_for_client") for f in thread.frames[:6]):
+    if passes(thread.frames, "", "do_wait_suspend", "wait_for_client", depth=6):
         return Wait(WaitKind.INPUT, thread, target="terminal")  # A debugger in an editor: a person is there.
     top = thread.frames[0] if thread.frames else None
     prompting = any(
@@ -131,11 +140,9 @@ def _for_the_gpu(process: JobProcess, thread: Thread, call: Syscall) -> Wait | N
     runners = [thread] if thread.state == "R" else []
     if in_backward(thread.frames) and not runners:
         runners = [t for t in process.now.threads if t.state == "R" and (t.frames or "autograd" in t.name)]
-    in_torch = in_backward(thread.frames) or bool(_IN_DDP.search(posix_path(_caller(thread))))
+    in_torch, awaits = _waits_in_torch(thread), _AWAITS.search(thread.frames[0].source)
     # With TORCH_NCCL_BLOCKING_WAIT, or blocking events, the wait sleeps.
-    sleeps = in_torch or (
-        call.name in ("futex", "sleep", "poll", "") and bool(_AWAITS.search(thread.frames[0].source))
-    )
+    sleeps = in_torch or (awaits and call.name in ("futex", "sleep", "poll", ""))
     if any(each.spins is False for each in runners) or not (runners or sleeps) or _is_on_a_lock(thread):
         return None
     sure = all(each.spins for each in runners) or in_gpu_copy(thread)
@@ -147,23 +154,16 @@ def _for_the_gpu(process: JobProcess, thread: Thread, call: Syscall) -> Wait | N
     connecting = process.uses_nccl and in_torch and bool(runners) and state is not GpuState.COMPUTING
     busy = state is GpuState.SPINNING or (pending is None and state is not GpuState.IDLE)
     if pending or connecting or (uncounted and busy):
-        return Wait(
-            WaitKind.BEHIND_CALLS, thread, call=_name(thread, in_torch), spins=True, sure=sure or in_torch
-        )
+        return Wait(WaitKind.BEHIND_CALLS, thread, _name(thread), spins=True, sure=sure or in_torch)
     if process.communicates and not process.uses_nccl and not runners:
         return None  # Gloo's own waits are in backward() too.
     # DataParallel broadcasts through NCCL and copies between GPUs, with no process group to tell of it.
-    stuck = (
-        process.uses_data_parallel
-        and state is not GpuState.COMPUTING
-        and bool(runners or in_gpu_copy(thread))
+    copying = process.uses_data_parallel and bool(runners or in_gpu_copy(thread))
+    stuck, loaded = (
+        copying and state is not GpuState.COMPUTING,
+        state not in (GpuState.IDLE, GpuState.UNKNOWN),
     )
-    if (
-        stuck
-        or state not in (GpuState.IDLE, GpuState.UNKNOWN)
-        or (sure and runners)
-        or (process.uses_nccl and not runners)
-    ):
+    if stuck or loaded or (sure if runners else process.uses_nccl):
         return Wait(WaitKind.GPU, thread, spins=stuck or (sure and bool(runners)), sure=sure)
     return None
 
@@ -173,12 +173,11 @@ def _for_gloo(process: JobProcess, thread: Thread, call: Syscall) -> Wait | None
     asleep = call.name == "futex" or (not call.name and thread.state != "R")
     if not process.communicates or not thread.frames or not asleep or _is_on_a_lock(thread):
         return None
-    in_torch = in_backward(thread.frames) or bool(_IN_DDP.search(posix_path(_caller(thread))))
     # An idle backward with nothing unfinished is held up by something else, such as a hook.
     if in_backward(thread.frames) and has_open(process, "gloo") is False:
         return None
-    if in_torch or _AWAITS.search(thread.frames[0].source):
-        return Wait(WaitKind.BEHIND_CALLS, thread, call=_name(thread, in_torch))
+    if _waits_in_torch(thread) or _AWAITS.search(thread.frames[0].source):
+        return Wait(WaitKind.BEHIND_CALLS, thread, call=_name(thread))
     return None
 
 
@@ -193,17 +192,21 @@ def _caller(thread: Thread) -> Frame:
     return next((f for f in thread.frames if not _DISPATCH.search(posix_path(f))), thread.frames[0])
 
 
-def _name(thread: Thread, in_torch: bool) -> str:
-    return "backward" if in_backward(thread.frames) else _caller(thread).function if in_torch else WORK_WAIT
+def _waits_in_torch(thread: Thread) -> bool:
+    return in_backward(thread.frames) or bool(_IN_DDP.search(posix_path(_caller(thread))))
+
+
+def _name(thread: Thread) -> str:
+    if in_backward(thread.frames):
+        return "backward"
+    return _caller(thread).function if _waits_in_torch(thread) else WORK_WAIT
 
 
 def _uses_the_store(process: JobProcess, top: Frame, call: Syscall) -> bool:
     if call.name not in ("", "read", "poll"):
         return False
-    port = process.rendezvous.rpartition(":")[2]
-    on_port = any(
-        call.target == f"socket:[{s.inode}]" and str(s.remote[1]) == port for s in process.now.sockets
-    )
+    sockets = [s for s in process.now.sockets if str(s.remote[1]) == process.rendezvous_port]
+    on_port = any(call.target == f"socket:[{socket.inode}]" for socket in sockets)
     return on_port or bool(re.search(r"store\w*(\(\))?\.(get|wait|multi_get)\(", top.source))
 
 
@@ -224,12 +227,7 @@ def _in_the_library(process: JobProcess, thread: Thread, call: Syscall) -> Wait 
         return Wait(WaitKind.CHILD, thread)
     if any(_SHARED_WAITS.search(file) for file in waits_in) or (call.name == "futex" and call.shared):
         return Wait(WaitKind.OTHER_PROCESS, thread)
-    if files[0].endswith("/threading.py") and thread.frames[0].function in (
-        "wait",
-        "join",
-        "_wait_for_tstate_lock",
-        "_shutdown",
-    ):
+    if passes(thread.frames, "/threading.py", "wait", "join", "_wait_for_tstate_lock", "_shutdown", depth=1):
         return Wait(WaitKind.EVENT, thread, timed=not call.untimed)
     return None
 
@@ -239,9 +237,8 @@ def _in_the_kernel(thread: Thread, call: Syscall) -> Wait:
     if thread.state == "R":
         return Wait(WaitKind.RUNNING, thread)
     if call.name == "futex":
-        return Wait(
-            WaitKind.LOCK if _LOCKS.search(source) else WaitKind.NATIVE, thread, timed=not call.untimed
-        )
+        kind = WaitKind.LOCK if _LOCKS.search(source) else WaitKind.NATIVE
+        return Wait(kind, thread, timed=not call.untimed)
     if thread.state == "D" or call.name in ("read", "write", "open", "connect"):
         return Wait(WaitKind.IO, thread, call=call.name, target=call.target)
     if call.name == "poll" and call.target:

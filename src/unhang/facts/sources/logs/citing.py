@@ -3,24 +3,20 @@
 from unhang.facts.sources.logs.lines import Line
 from unhang.facts.sources.logs.log import Hit, shortened
 from unhang.facts.sources.logs.stacks import PrintedStack
+from unhang.model.frames import posix_path
 from unhang.model.report import Evidence
 
 
-def cite(hit: Hit) -> Evidence:
-    return Evidence(hit.line.source, _with_rank(hit.quote, hit.line.rank))
+def cite(what: Hit | Line | PrintedStack, text: str = "") -> Evidence:
+    """With the rank that printed it. `text` stands in for a line's own."""
+    if isinstance(what, PrintedStack):
+        names = (f"{f.function} ({posix_path(f).rpartition('/')[2]}:{f.line})" for f in what.frames[:4])
+        text = "in " + ", called from ".join(name.replace(" (:0)", "").replace(":0)", ")") for name in names)
+    line = line_of(what)
+    rank = what.rank if isinstance(what, PrintedStack) else line.rank
+    text = what.quote if isinstance(what, Hit) else shortened(text or line.text)
+    return Evidence(line.source, text if rank is None else f"rank {rank}: {text}")
 
 
-def cite_line(line: Line, text: str = "") -> Evidence:
-    return Evidence(line.source, _with_rank(shortened(text or line.text), line.rank))
-
-
-def cite_stack(stack: PrintedStack) -> Evidence:
-    names = (
-        f"{f.function} ({f.file.replace(chr(92), '/').rpartition('/')[2]}:{f.line})" for f in stack.frames[:4]
-    )
-    text = ", called from ".join(name.replace(" (:0)", "").replace(":0)", ")") for name in names)
-    return Evidence(stack.start.source, _with_rank(shortened(f"in {text}"), stack.rank))
-
-
-def _with_rank(text: str, rank: int | None) -> str:
-    return text if rank is None else f"rank {rank}: {text}"
+def line_of(what: Hit | Line | PrintedStack) -> Line:
+    return what.line if isinstance(what, Hit) else what.start if isinstance(what, PrintedStack) else what

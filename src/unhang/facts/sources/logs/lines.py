@@ -43,6 +43,10 @@ class Line(Struct):
     wrapped: bool = False  # The line before is so full that it surely does.
     kind: str = "log"  # Or "prose", a person's sentence, or "code", a pasted program or command.
 
+    def precedes(self, other: "Line") -> bool:
+        """Lines of different texts are in no known order."""
+        return self.source == other.source and self.index < other.index
+
 
 def read_lines(texts: Sequence[Text]) -> list[Line]:
     lines: list[Line] = []

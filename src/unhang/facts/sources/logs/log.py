@@ -115,8 +115,3 @@ class Log:
     def _hits(self, layout: _Layout, pattern: str) -> Iterator[Hit]:
         for match in islice(layout.haystack.matches(pattern), MOST_HITS):
             yield Hit(self.lines[layout.index_at(match.start())], match)
-
-
-def precedes(first: Line, second: Line) -> bool:
-    """Lines of different texts are in no known order."""
-    return first.source == second.source and first.index < second.index

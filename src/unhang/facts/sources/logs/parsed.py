@@ -32,6 +32,7 @@ class ParsedLogs:
     def __init__(self, texts: Sequence[Text]) -> None:
         self.log = log = Log(texts)
         self.stacks = read_stacks(log)
+        self.framed = [stack for stack in self.stacks[-MOST_STACKS:] if stack.frames]
         self.timeouts = read_timeouts(log)
         self.progress = Progress(log)
         self.setup = Setup(log)
@@ -56,10 +57,8 @@ class ParsedLogs:
     @cached_property
     def standing(self) -> list[PrintedStack]:
         """The stacks that show where a process was, and not where it failed."""
-        crashes = {
-            hit.line.source: hit.line.index for hit in self.log.find(r"Fatal Python error: (?!Aborted)")
-        }
-        stacks = (stack for stack in self.stacks[-MOST_STACKS:] if stack.frames and self._stands(stack))
+        crashes = {h.line.source: h.line.index for h in self.log.find(r"Fatal Python error: (?!Aborted)")}
+        stacks = filter(self._stands, self.framed)
         return [stack for stack in stacks if stack.start.index < crashes.get(stack.start.source, 1 << 62)]
 
     @cached_property
@@ -71,10 +70,8 @@ class ParsedLogs:
         # Once a rank has timed out, the others learn of it in the call that they were in.
         gloo_error = re.search(r"Timed out waiting|closed by peer", stack.message)
         stopped_by_timer |= bool(gloo_error) and self.log.has(r"Timed out waiting \d")
-        is_cut_off = not stack.error
-        return (stack.is_picture or is_cut_off or stopped_by_timer) and self.progress.steps_after(
-            stack.start
-        ) < 5
+        is_cut_off, went_on = not stack.error, self.progress.steps_after(stack.start) >= 5
+        return (stack.is_picture or is_cut_off or stopped_by_timer) and not went_on
 
     def after_timeout(self, line: Line) -> bool:
         """Whether a collective had already timed out, after which any nonsense can follow."""
@@ -90,9 +87,8 @@ class ParsedLogs:
         """The global rank that a launcher's line about an exit is about."""
         text = hit.line.text
         before = self.log.lines[hit.line.index - 1].text if text.startswith("exitcode :") else ""
-        match = re.match(r"rank : (\d{1,6}) \(local_rank", before) or re.search(
-            r"rank (\d{1,6}) with PID", text
-        )
+        in_table = re.match(r"rank : (\d{1,6}) \(local_rank", before)
+        match = in_table or re.search(r"rank (\d{1,6}) with PID", text)
         return int(match[1]) if match else None
 
 

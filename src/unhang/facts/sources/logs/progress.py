@@ -53,15 +53,13 @@ class Progress:
                 done, total, hours, minutes, seconds = (int(part or 0) for part in match.groups())
                 label = text[: match.start()].rpartition("]")[2][:120]
                 self.bars.append(Bar(line, label, done, total, hours * 3600 + minutes * 60 + seconds))
-            if (
-                line.kind == "log"
-                and not line.unfenced
-                and (self.bars[-1].done if bars else _STEP.search(text, 0, 400))
-            ):
+            is_printed = line.kind == "log" and not line.unfenced
+            if is_printed and (self.bars[-1].done if bars else _STEP.search(text, 0, 400)):
                 self.steps.append(line.index)
                 if not (bars and PREPARING.search(self.bars[-1].label)):
                     self.training.append(line.index)
         self.finishes = [hit.line for hit in log.find(*_FINISHED) if not _is_wish(hit.line)]
+        self.finish = self.finishes[-1] if self.finishes else None
         self._last_finish = {line.source: line.index for line in self.finishes}
 
     def steps_after(self, line: Line) -> int:

@@ -5,11 +5,22 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from itertools import pairwise
 
-from unhang.facts.job.calls import DESTROY, JOIN, Call, CallState, ProcessGroup, ProcessGroups
-from unhang.facts.job.ranks import Presence, Rank, Source
-from unhang.facts.job.waits import Wait, WaitKind, in_backward, wait_in
-from unhang.facts.job.world import World
-from unhang.facts.sources.logs.citing import cite, cite_stack
+from unhang.facts.job import (
+    Call,
+    CallState,
+    Presence,
+    ProcessGroup,
+    ProcessGroups,
+    Rank,
+    Source,
+    Wait,
+    WaitKind,
+    World,
+    wait_in,
+)
+from unhang.facts.job.calls import DESTROY, JOIN
+from unhang.facts.job.waits import in_backward
+from unhang.facts.sources.logs.citing import cite
 from unhang.facts.sources.logs.parsed import ParsedLogs
 from unhang.facts.sources.logs.stacks import PrintedStack
 from unhang.facts.sources.logs.timeouts import Timeout
@@ -40,11 +51,11 @@ def _from_stacks(calls: list[tuple[PrintedStack, Wait]], mains: list[PrintedStac
     world, group = World(Source.LOG, size_is_known=False), ProcessGroup("", "0", inferred=True)
     for stack, wait in calls:
         number = -1 - len(world.ranks) if stack.rank is None or stack.rank in world.ranks else stack.rank
-        call = Call(number, group, None, wait.op or wait.call, stack=stack.frames, quote=cite_stack(stack))
+        call = Call(number, group, None, wait.op or wait.call, stack=stack.frames, quote=cite(stack))
         world.ranks[number] = Rank(number, Source.LOG, calls=[call], wait=wait)
     away = [stack for stack in mains if stack.is_picture and stack.rank not in (None, *world.ranks)]
     if len(away) == 1 and away[0].rank is not None and min(world.ranks) >= 0:
-        world.ranks[away[0].rank] = Rank(away[0].rank, Source.LOG, remark=cite_stack(away[0]).text)
+        world.ranks[away[0].rank] = Rank(away[0].rank, Source.LOG, remark=cite(away[0]).text)
     return world
 
 

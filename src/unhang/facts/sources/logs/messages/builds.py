@@ -1,6 +1,6 @@
 """Messages from extension builds and file locks."""
 
-from unhang.facts.sources.logs.messages.signature import row
+from unhang.facts.sources.logs.messages.signature import hint, likely, proven, second, waiting
 
 _PART = r"[^'\"\s]"
 _EXTENSIONS = rf"{_PART}{{0,200}}torch_extensions{_PART}{{0,250}}"
@@ -9,9 +9,8 @@ _BUSY = "Stale file handle|Directory not empty|File exists|Text file busy|resour
 _GONE = f"(?:No such file or directory|{_BUSY})"
 
 ROWS = (
-    row(
+    waiting(
         "stale-build-lock extension-build-race",
-        "waiting",
         "An extension's build folder holds a lock, and the job gets no further",
         r"Lock file exists in build directory: '(?P<path>[^'\n]{1,400})'",
         r"Waited on lock file \"(?P<path>[^\"\n]{1,400})\" for",
@@ -19,17 +18,15 @@ ROWS = (
         r"due to leftover lock files from the PyTorch",
         r"file_baton\.py:\d{1,4}: (?:KeyboardInterrupt|Failed)",
     ),
-    row(
+    likely(
         "extension-build-race",
-        "likely",
         "A rank links an extension that another process has already loaded",
         r"LNK1104: ~['\"“\u2018](?P<path>[^'\"”\n]{1,260}\.pyd)",
         r"LNK1168: ~\.pyd",
         variable="TORCH_EXTENSIONS_DIR",
     ),
-    row(
+    likely(
         "extension-build-race",
-        "likely",
         "Processes got in each other's way in one extension build folder",
         rf"{_GONE}: '(?P<path>{_EXTENSIONS}[/\\]lock)'",
         rf"(?:{_BUSY}): '(?P<path>{_EXTENSIONS})'",
@@ -39,9 +36,8 @@ ROWS = (
         r"ninja: error: (?:build\.ninja:\d{1,5}: |loading 'build\.ninja')",
         variable="TORCH_EXTENSIONS_DIR",
     ),
-    row(
+    likely(
         "extension-build-race",
-        "likely",
         "Processes got in each other's way in one kernel cache",
         rf"{_GONE}: '(?P<path>{_KERNELS}(?:\.tmp|tmp\.pid|\.cubin|\.json|\.so|\.ptx|\.llir|\.ttg?ir"
         rf"|\.pickle|\.lock|\.hsaco|\.amdgcn|\.source){_PART}{{0,100}})'",
@@ -50,18 +46,16 @@ ROWS = (
         r"triton/(?!_C)\S{1,250}\.so: (?:cannot (?:open shared object|read) file|file too short)",
         variable="TRITON_CACHE_DIR",
     ),
-    row(
+    proven(
         "build-tool-missing",
-        "proven",
         "The extension cannot be built, because ninja is missing",
         r"Ninja is required to load C\+\+ extension",
         r"No such file or directory: 'ninja'",
         r"ninja: (?:command )?not found",
         tool="ninja",
     ),
-    row(
+    likely(
         "build-tool-missing",
-        "likely",
         "The extension cannot be built, because the CUDA toolkit is missing",
         r"CUDA_HOME environment variable is not set",
         r"CUDA_HOME does not exist, unable to compile",
@@ -74,9 +68,8 @@ ROWS = (
         r"libcuda\.so cannot found",
         tool="nvcc",
     ),
-    row(
+    likely(
         "build-tool-missing",
-        "likely",
         "The extension cannot be built, because the C++ compiler or its headers are missing",
         r"Could not find MSVC/GCC/CLANG installation",
         r"Command '\['(?:where|which)', '(?:cl|c\+\+|g\+\+)'\]' returned non-zero",
@@ -94,9 +87,8 @@ ROWS = (
         r"fatal error: (?:Python|crypt)\.h: No such file",
         tool="compiler",
     ),
-    row(
+    likely(
         "build-tool-missing",
-        "likely",
         "The installed compiler or CUDA toolkit does not suit this torch build or GPU",
         r"nvcc fatal : (?:Unsupported gpu architecture|Value 'c\+\+\d\d' is not defined|Unknown option)",
         r"nvcc fatal : (?:Unsupported \w{1,20} compiler|Host compiler targets unsupported)",
@@ -109,34 +101,30 @@ ROWS = (
         r"unrecognized command.line option '-std=c\+\+",
         r"Unknown CUDA arch \(",
     ),
-    row(
+    likely(
         "stale-extension-cache",
-        "likely",
         "A cached extension was built for another torch or CUDA",
         r"torch_extensions\S{0,250}\.so: undefined symbol",
         r"GLIBCXX_[\d.]{1,10}' not found \(required by \S{0,200}torch_extensions",
         r"ninja: error: '~', needed by '\S{1,200}', missing and no known rule",
     ),
-    row(
+    second(
         "stale-extension-cache",
-        "second",
         "An installed extension was built for another release of torch",
         r"(?<!/torch)/(?!torch/)[\w-]{1,60}/[\w.-]{1,100}\.so:\n? undefined symbol: "
         r"_ZNK?\d(?:c10|at|torch|caffe2)",
         fix="Build or install that package again, for the torch that is installed now.",
     ),
-    row(
+    hint(
         "stale-extension-cache extension-build-race build-tool-missing stale-build-lock",
-        "hint",
         "A built extension is missing from its folder, or does not load",
         r"torch_extensions\S{0,250}\.so: cannot open shared object file",
         r"No module named '(?:\w{1,40}_plugin|fused|upfirdn2d|fused_adam|cpu_adam)'",
         r"DLL load failed while importing \w{1,40}_plugin",
         r"\.so: undefined symbol: _ZNK?\d(?:c10|at|torch|caffe2)",
     ),
-    row(
+    hint(
         "build-tool-missing stale-extension-cache extension-build-race stale-build-lock",
-        "hint",
         "An extension failed to build",
         r"Setting up PyTorch plugin \"\w{1,60}\"\.\.\. Failed!",
         r"Error building extension '",
@@ -145,9 +133,8 @@ ROWS = (
         r"Command '\['ninja', '-v'",
         r"CalledProcessError: Command '\['\S{0,100}gcc', '\S{1,100}/(?:main|cuda_utils)\.c'",
     ),
-    row(
+    likely(
         "file-lock-unsupported",
-        "likely",
         "The filesystem that holds a cache cannot lock files",
         r"(?:Errno 37\]|Error:|error:|error message = ') ?No locks available",
         r"FileSystem does not appear to support flock[;,] use",
@@ -156,30 +143,26 @@ ROWS = (
         r"flock: (?:Function not implemented|No locks available)",
         r"(?:flock|lockf) \(~\n(?:OS|IO)Error: \[Errno (?:38|95|524)\]",
     ),
-    row(
+    waiting(
         "file-lock-unsupported file-lock-held",
-        "waiting",
         "The filesystem that holds a cache cannot lock files",
         r"FileSystem does not appear to support flock(?:\. Falling back to SoftFileLock for "
         r"(?P<path>\S{1,400}))?",
     ),
-    row(
+    likely(
         "file-lock-held",
-        "likely",
         "A lock file was not released in time",
         r"The file lock '(?P<path>[^'\n]{1,400})' could not be acquired",
     ),
-    row(
+    likely(
         "file-lock-held",
-        "likely",
         "Another process has a file locked",
         r"unable to lock file, errno = (?:11|35)\b",
         r"OperationalError: database is locked",
         fix="Let one rank write the file, or give each rank a file of its own.",
     ),
-    row(
+    waiting(
         "file-lock-held file-lock-unsupported",
-        "waiting",
         "The job waits for a lock file that another process holds",
         r"till waiting to acquire lock on (?P<path>\S{1,400})",
         r"Lock \d{1,20} not acquired on (?P<path>[^\s,]{1,400})",

@@ -1,14 +1,13 @@
 """Messages about GPUs and their driver."""
 
-from unhang.facts.sources.logs.messages.signature import row
+from unhang.facts.sources.logs.messages.signature import hint, likely, proven, second, waiting
 
 _XID = r"Xid \((?:PCI:)?(?P<pci>[\da-fA-F:.]{4,16})(?: GPU-[IC]I?:\d{1,3}){0,2}\): "
 _FAULTS = r"(?P<xid>48|62|64|74|79|94|95|109|119|120|140|143|149|154)\b"
 
 ROWS = (
-    row(
+    likely(
         "gpu-fault",
-        "likely",
         "The driver reports a hardware or firmware error on a GPU",
         _XID + _FAULTS,
         "caused by previous Xid " + _FAULTS,
@@ -30,56 +29,49 @@ ROWS = (
         r"HW Exception by GPU node~GPU Hang",
         r"\| ?ERR! (?:\d{1,3}C|ERR!) ",
     ),
-    row(
+    hint(
         "rank-crashed gpu-fault",
-        "hint",
         "The driver stopped a program's work on a GPU, which is more often a bug than a broken card",
         _XID + r"(?P<xid>8|13|31|32|43|45|61|69)\b",
         r"(?:error|failure)~unspecified launch failure",
         r"the launch timed out and was terminated",
         r"Memory access fault by GPU node",
     ),
-    row(
+    hint(
         "gpu-fault",
-        "hint",
         "A GPU or its link reports errors that were corrected",
         _XID + r"(?P<xid>63|92|14[4-8]|150)\b",
         r"NVSwitch non-fatal error",
         r"PCIe Bus Error: severity=",
         r"P2P is disabled between NVLINK connected GPUs",
     ),
-    row(
+    hint(
         "gpu-fault driver-mismatch duplicate-gpu",
-        "hint",
         "CUDA could not use a GPU, and does not say why",
         r"NVMLError_Unknown",
         r"CUDA (?:unknown error|error: unknown error|driver initialization failed)",
         r"Failed to initialize NVML: Unknown Error",
         r"NVIDIA-SMI has failed because it couldn't communicate",
     ),
-    row(
+    likely(
         "p2p-broken",
-        "likely",
         "The IOMMU blocks a GPU's direct access to memory",
         r"(?:nvidia|amdgpu) (?P<pci>[\da-f:.]{7,14}): AMD-Vi: Event logged \[IO_PAGE_FAULT",
     ),
-    row(
+    second(
         "p2p-broken",
-        "second",
         "The IOMMU blocks a device's direct access to memory",
         r"AMD-Vi: Event logged \[IO_PAGE_FAULT device=(?P<pci>[\da-f:.]{7,14})",
         r"DMAR: ?\[DMA (?:Write|Read)[^\]\n]{0,30}\] Request device \[(?P<pci>[\dxa-f:.]{7,16})\]",
     ),
-    row(
+    waiting(
         "p2p-broken",
-        "waiting",
         "The IOMMU is not in passthrough mode, which hangs copies between AMD GPUs",
         r"Missing \"iommu=pt\" from kernel command line",
         fix="Add iommu=pt to the kernel command line and reboot. Host devices then lose DMA isolation.",
     ),
-    row(
+    likely(
         "p2p-broken",
-        "likely",
         "Direct copies between these GPUs fail",
         r"Verification error @ element",
         r"peer access is not supported between these two devices",
@@ -88,18 +80,16 @@ ROWS = (
         r"Using RTX (?:3090 or )?4000 series doesn't support faster communication",
         r"transport/p2p\.cc:\d{1,5} NCCL WARN Cuda failure (?:\d{1,3} )?'mapping of buffer",
     ),
-    row(
+    likely(
         "fabric-manager-down",
-        "likely",
         "CUDA cannot start, because the NVSwitch fabric is not initialised",
         r"system not yet initialized",
         r"cudaErrorSystemNotReady",
         r"CUDA_ERROR_SYSTEM_NOT_READY",
         r"cudaGetDeviceCount returned 802",
     ),
-    row(
+    likely(
         "fabric-manager-down",
-        "likely",
         "NVIDIA's fabric manager has not set the NVSwitch fabric up",
         r"Fabric\nState : (?:In Progress|Not Started)",
         r"Job for nvidia-fabricmanager\.service failed",
@@ -109,9 +99,8 @@ ROWS = (
         r"fabric manager NVIDIA GPU driver interface version~match with driver version",
         unless=("NV_WARN_NOTHING_TO_DO", "GeForce"),  # A machine with no NVSwitch does not need it.
     ),
-    row(
+    likely(
         "fabric-manager-down nccl-known-bug",
-        "likely",
         "NCCL cannot set up NVLink SHARP, which the fabric manager provides",
         r"Failed to bind NVLink SHARP \(NVLS\) Multicast memory",
         r"nvls\.cc:\d{1,5} (?:\(\w{1,60}\) )?NCCL WARN Cuda failure (?!2 |'out of)",
@@ -119,9 +108,8 @@ ROWS = (
         "some speed.",
         env={"NCCL_NVLS_ENABLE": "0"},
     ),
-    row(
+    proven(
         "driver-mismatch",
-        "proven",
         "The NVIDIA driver is too old for this CUDA",
         r"The NVIDIA driver on your system is too old",
         r"CUDA driver version is insufficient for CUDA runtime",
@@ -130,9 +118,8 @@ ROWS = (
         r"API call is not supported in the installed CUDA driver",
         r"unsatisfied condition: cuda>=",
     ),
-    row(
+    proven(
         "driver-mismatch",
-        "proven",
         "The NVIDIA kernel module and its libraries are of different versions",
         r"Driver/library version mismatch",
         r"NVML/RM version mismatch",
@@ -142,9 +129,8 @@ ROWS = (
         r"forward compatibility was attempted on non supported HW",
         r"kernel version [\d.]{1,12} does not match DSO version",
     ),
-    row(
+    likely(
         "driver-mismatch",
-        "likely",
         "The NVIDIA driver is missing, or lacks a function that torch needs",
         r"Error: Found no NVIDIA driver on your system",
         r"undefined symbol: nvml\w",
@@ -152,74 +138,64 @@ ROWS = (
         r"NVRM: installed in this system is not supported by the",
         r"Can't find nvml\w{1,60} in",
     ),
-    row(
+    proven(
         "gpu-unsupported",
-        "proven",
         "This build has no code for this GPU",
         r"no kernel image is available for execution",
         r"cudaErrorNoKernelImageForDevice",
         r"hipErrorNoBinaryForGpu",
     ),
-    row(
+    likely(
         "gpu-unsupported",
-        "likely",
         "This build has no code for this GPU",
         r"(?:error|failure|failed|Error)~invalid device function",
     ),
-    row(
+    second(
         "driver-mismatch gpu-unsupported",
-        "second",
         "The driver rejects a kernel, as it does one from a newer CUDA than its own",
         r"device kernel image is invalid",
     ),
-    row(
+    second(
         "gpu-unsupported",
-        "second",
         "The GPU is too old for what the job asks of it",
         r"which is too old to be supported by the triton GPU compiler",
         r"Error: Bfloat16 is only supported on GPUs with compute capability",
         r"Error: Current CUDA Device does not support bfloat16",
     ),
-    row(
+    second(
         "gpu-unsupported nccl-library-mismatch driver-mismatch",
-        "second",
         "NCCL finds none of its kernels, as when it was built for other GPUs",
         r"Cuda failure (?:500 )?'named symbol not found",
     ),
-    row(
+    waiting(
         "gpu-unsupported",
-        "waiting",
         "This torch build has no code for this GPU",
         r"with CUDA capability sm_\d{2,3} is not compatible with the current PyTorch",
         r"PyTorch no longer supports this GPU because it is too old",
         r"Minimum and Maximum cuda capability supported by this version of PyTorch",
     ),
-    row(
+    hint(
         "p2p-broken invalid-device nccl-known-bug",
-        "hint",
         "NCCL cannot open a peer's GPU, as when each task is confined to its own (--gpus-per-task)",
         r"p2p\.cc:\d{1,5} NCCL WARN Cuda failure (?:101 )?'invalid (?:device ordinal|argument)",
         overrules=True,
     ),
-    row(
+    hint(
         "gpu-out-of-memory rank-crashed gpu-unsupported driver-mismatch",
-        "hint",
         "cuDNN or cuBLAS failed, which they also do when the GPU's memory is full",
         r"CU(?:DNN|BLAS|SOLVER)_STATUS_(?:NOT_INITIALIZED|INTERNAL_ERROR|EXECUTION_FAILED)",
         r"Unable to find a valid cuDNN algorithm",
         r"unable to find an engine to execute this computation",
     ),
-    row(
+    hint(
         "gpu-unsupported rank-crashed",
-        "hint",
         "A kernel needs another kind of GPU",
         r"only supports Ampere GPUs or newer",
         r"requires \.target sm_\d",
         r"Value 'sm_\d{2,3}a?' is not defined for option 'gpu-name'",
     ),
-    row(
+    likely(
         "invalid-device",
-        "likely",
         "A rank asked for a GPU that it cannot see",
         r"invalid device ordinal",
         r"Invalid device id\b",
@@ -237,29 +213,25 @@ ROWS = (
         r"Error: No slot '\d{1,3}' specified on host",
         r"number of required GPUs exceeds the total number of available",
     ),
-    row(
+    second(
         "invalid-device driver-mismatch backend-unavailable",
-        "second",
         "A rank sees no GPU",
         r"Error: No (?:CUDA|HIP) GPUs are available",
         r"ProcessGroupNCCL is only supported with GPUs, no GPUs found",
     ),
-    row(
+    proven(
         "duplicate-gpu",
-        "proven",
         "Two ranks use the same GPU",
         r"Duplicate GPU detected(?: : rank (?P<rank>\d{1,6}) and rank (?P<other_rank>\d{1,6}))?",
         r"Multiple Ranks are using the same GPU",
     ),
-    row(
+    hint(
         "duplicate-gpu gpu-fault",
-        "hint",
         "A GPU refused a process, as one in exclusive mode does when another has it",
         r"busy or unavailable",
     ),
-    row(
+    proven(
         "gpu-out-of-memory",
-        "proven",
         "A rank ran out of GPU memory",
         r"(?:CUDA|HIP|XPU|NPU) out of memory(?!\. Tried to allocate (?:more than 1EB|\d{5,12}\.\d\d GiB))",
         r"(?:CUDA|HIP|CUDA driver) (?:error|Error): out of memory",
@@ -272,9 +244,8 @@ ROWS = (
         r"OutOfMemoryError: Allocation on device",
         r"Triton Error \[CUDA\]: out of memory",
     ),
-    row(
+    second(
         "gpu-out-of-memory",
-        "second",
         "A rank ran out of GPU memory",
         r"(?:CUBLAS|CUDNN)_STATUS_ALLOC_FAILED",
         r"WARNING: ran out of memory",

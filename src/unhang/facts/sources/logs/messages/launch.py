@@ -1,7 +1,7 @@
 """Messages from launchers, schedulers and the rendezvous."""
 
 from unhang.facts.sources.logs.messages.noise import CONNECTED
-from unhang.facts.sources.logs.messages.signature import row
+from unhang.facts.sources.logs.messages.signature import hint, likely, proven, second, waiting
 
 _NOT_BOUND = (
     r"The server socket has failed to (?:bind to|listen on) \S{1,80}:(?P<port>\d{1,5}) "
@@ -9,17 +9,15 @@ _NOT_BOUND = (
 )
 
 ROWS = (
-    row(
+    proven(
         "port-in-use",
-        "proven",
         "The rendezvous port is taken",
         r"port: (?P<port>\d{1,5}), useIpv6: \w{1,5}, code: -\d{1,5}, name: EADDRINUSE",
         r"Error: The server socket has failed to listen on any local network address\. " + _NOT_BOUND,
         r"(?:Runtime|DistNetwork)Error: Address already in use",
     ),
-    row(
+    second(
         "port-in-use",
-        "second",
         "A port that the job needs is taken",
         _NOT_BOUND,  # As a warning it is also printed by an agent that then joins as a client.
         r"EADDRINUSE",
@@ -28,70 +26,61 @@ ROWS = (
         r"Tried to launch distributed communication on port `(?P<port>\d{1,5})`",
         unless=CONNECTED,
     ),
-    row(
+    hint(
         "port-in-use rendezvous-unreachable",
-        "hint",
         "The rendezvous could not listen on its port",
         r"The server socket has failed to listen on any local network address",
     ),
-    row(
+    hint(
         "port-in-use rendezvous-unreachable rank-crashed",
-        "hint",
         "What answers at the rendezvous port is not this job's store",
         r"(?:Stop_waiting|wait_canceled) response is expected",
         r"Ping failed, invalid value returned from server",
     ),
-    row(
+    second(
         "missing-ranks rendezvous-unreachable rank-crashed",
-        "second",
         "Fewer ranks joined than the world size",
         r"waiting for clients\. (?P<joined>\d{1,6})/(?P<world_size>\d{1,6}) clients joined",
         r"RendezvousTimeoutError(?::|$)",
         r"Timed out initializing process group in store based barrier(?:~world_size=(?P<world_size>\d{1,6}),"
         r" (?:worker_count|num_workers_joined)=(?P<joined>\d{1,6}))?",
     ),
-    row(
+    waiting(
         "missing-ranks rendezvous-unreachable",
-        "waiting",
         "The ranks that started wait for others that never joined",
         r"Waiting in store based barrier to initialize process group(?:~world_size=(?P<world_size>\d{1,6}),"
         r" (?:worker_count|num_workers_joined)=(?P<joined>\d{1,6}))?",
     ),
-    row(
+    likely(
         "missing-ranks",
-        "likely",
         "The number of processes that were started does not fit the world size",
         r"in Lightning, but the number of (?:tasks per node|nodes) configured in SLURM",
         r"environment variable (?P<variable>RANK|WORLD_SIZE) expected, but not set",
         fix="Start the script with a launcher (torchrun, or srun with one task for each GPU), so that every "
         "rank runs and knows its RANK and WORLD_SIZE.",
     ),
-    row(
+    likely(
         "missing-ranks port-in-use",
-        "likely",
         "The processes do not agree on who has which rank, or on how many there are",
         r"Bootstrap Root : rank \d{1,6} of \d{1,6} ranks has already checked in",
         r"Bootstrap Root : mismatch in (?:rank count|info) from procs",
         r"Invalid rank requested : ",
         fix="Give each node its own --node-rank and the same --nnodes, and each job its own port.",
     ),
-    row(
+    second(
         "missing-ranks rank-crashed",
-        "second",
         "The script reads a variable that a launcher sets, and was started without one",
         r"KeyError: '(?P<variable>RANK|LOCAL_RANK|WORLD_SIZE)'",
         fix="Start the script with torchrun.",
     ),
-    row(
+    hint(
         "missing-ranks rendezvous-unreachable wrong-interface",
-        "hint",
         "The launch does not fit the number of ranks that the job expects",
         r"The `srun` command is available on your system but is not used",
         r"world[_\s]size \(\d{1,6}\) is not divisible by",
     ),
-    row(
+    second(
         "rendezvous-unreachable missing-ranks wrong-interface",
-        "second",
         "Nothing answered at the rendezvous address",
         r"client socket has timed out after \d{1,9}m?s while trying to connect to "
         r"\((?P<address>[^,\s]{1,255}), (?P<port>\d{1,5})\)",
@@ -102,30 +91,26 @@ ROWS = (
         r"Error: host not found: Name or service not known",
         r"environment variable (?P<variable>MASTER_ADDR|MASTER_PORT) expected, but not set",
     ),
-    row(
+    waiting(
         "rendezvous-unreachable wrong-interface",
-        "waiting",
         "The rendezvous address does not resolve",
         r"network addresses of \((?P<address>[^,\s]{0,255}), (?P<port>\d{1,5})\) cannot be retrieved",
         repeats=2,
     ),
-    row(
+    waiting(
         "rendezvous-unreachable wrong-interface missing-ranks",
-        "waiting",
         "The rendezvous address cannot be reached",
         r"client socket has failed to connect to \S{1,255}:(?P<port>\d{1,5}) \(errno: (?:110|113|101)\b",
     ),
-    row(
+    hint(
         "rendezvous-unreachable node-unreachable rank-crashed missing-ranks",
-        "hint",
         "The connection to the rendezvous store failed",
         r"RendezvousConnectionError",
         r"The server socket on \S{1,255} (?:is not yet listening|has timed out)",
         r"TCP client failed to connect/validate to host",
     ),
-    row(
+    likely(
         "launcher-signalled",
-        "likely",
         "The launcher got SIGHUP: its terminal or SSH session was closed",
         r"Received (?:1|Signals\.SIGHUP) death signal",
         r"SignalException: Process \d{1,8} got signal: 1\b",
@@ -133,9 +118,8 @@ ROWS = (
         fix="Run the job under tmux, screen or setsid. nohup is not enough: torchrun handles SIGHUP itself.",
         signal="SIGHUP",
     ),
-    row(
+    second(
         "launcher-signalled",
-        "second",
         "The scheduler ended the job",
         r"CANCELLED AT \S{1,30} DUE TO (?P<reason>TIME LIMIT|PREEMPTION|JOB REQUEUE)",
         r"TERM_RUNLIMIT",
@@ -143,24 +127,21 @@ ROWS = (
         fix="If the job was still making progress, ask for more time or resume from a checkpoint. If it had "
         "gone silent, run it under unhang run to see where it stuck.",
     ),
-    row(
+    second(
         "launcher-signalled",
-        "second",
         "Something outside sent the launcher SIGTERM",
         r"Received (?:15|Signals\.SIGTERM) death signal",
         r"SignalException: Process \d{1,8} got signal: 15\b",
         signal="SIGTERM",
     ),
-    row(
+    hint(
         "launcher-signalled",
-        "hint",
         "The job was cancelled",
         r"\*\*\* (?:JOB|STEP) [\d._]{1,24} ON \S{1,80} CANCELLED AT",
         r"process \d{1,5} terminated with signal SIG(?:TERM|HUP)",
     ),
-    row(
+    likely(
         "node-unreachable",
-        "likely",
         "A node failed or was cut off",
         r"DUE TO NODE FAILURE",
         r"Node failure on (?P<host>[\w.-]{1,80})",
@@ -169,9 +150,8 @@ ROWS = (
         r"ORTE has lost communication with a remote daemon",
         r"PRTE has lost communication with a remote daemon",
     ),
-    row(
+    second(
         "node-unreachable rendezvous-unreachable",
-        "second",
         "The launcher cannot reach a node over SSH",
         r"ssh: connect to host (?P<host>[\w.-]{1,80}) port \d{1,5}: (?:No route|Connection|Network is un)",
         r"ssh: Could not resolve hostname (?P<host>[\w.-]{1,80}):",
@@ -180,16 +160,14 @@ ROWS = (
         r"but host=(?P<host>[\w.-]{1,80}) was not reachable via ssh",
         unless=CONNECTED,
     ),
-    row(
+    second(
         "node-unreachable wrong-interface",
-        "second",
         "The launcher cannot connect to a node",
         r"daemon was unable to complete a TCP connection",
         r"(?:ORTE|PRTE) was unable to reliably start one or more daemons",
     ),
-    row(
+    hint(
         "node-unreachable rank-crashed wrong-interface",
-        "hint",
         "A peer stopped answering",
         r"No route to host",
         r"has failed to send a keep-alive heartbeat to the rendezvous",

@@ -1,14 +1,13 @@
 """Messages about the machine's memory and a process's limits."""
 
 from unhang.facts.sources.logs.messages.noise import CONNECTED
-from unhang.facts.sources.logs.messages.signature import row
+from unhang.facts.sources.logs.messages.signature import hint, likely, proven, second
 
 _LIFT_MEMLOCK = "Lift the limit on locked memory: ulimit -l unlimited, or --ulimit memlock=-1 in Docker."
 
 ROWS = (
-    row(
+    proven(
         "host-out-of-memory",
-        "proven",
         "The machine or the job's cgroup ran out of memory, and a process was killed",
         r"ut of memory: Kill(?:ed)? process (?P<pid>\d{1,8})",
         r"invoked oom-killer",
@@ -25,9 +24,8 @@ ROWS = (
         r"exceeds the memory usage threshold of",
         r"More than \d\d% of the memory on node",
     ),
-    row(
+    likely(
         "host-out-of-memory",
-        "likely",
         "The machine ran out of memory",
         r"DefaultCPUAllocator: (?:can't allocate memory|not enough memory)(?!: you tried to allocate \d{13})",
         r"OSError: \[Errno 12\] Cannot allocate memory",
@@ -40,9 +38,8 @@ ROWS = (
         r"DataLoader worker \(pid \d{1,8}\) is killed by signal: Killed",
         r"Killed signal terminated program cc1plus",
     ),
-    row(
+    second(
         "host-out-of-memory launcher-signalled",
-        "second",
         "A process was killed with SIGKILL, which is what the kernel does when memory runs out",
         r"exitcode ?: -9\b",
         r"Signal 9 \(SIGKILL\) received",
@@ -62,9 +59,8 @@ ROWS = (
         # Then the launcher killed it. Old releases write "exitting".
         unless=("forcefully exitt?ing via", "death signal"),
     ),
-    row(
+    likely(
         "shm-too-small",
-        "likely",
         "/dev/shm is full",
         r"failed to extend /dev/shm/",
         r"Error while creating shared memory segment",
@@ -74,9 +70,8 @@ ROWS = (
         variable="NCCL_SHM_DISABLE",
         value="1",
     ),
-    row(
+    likely(
         "shm-too-small",
-        "likely",
         "/dev/shm is full",
         r"Unexpected bus error encountered in worker",
         r"DataLoader worker \(pid \d{1,8}\) is killed by signal: Bus error",
@@ -86,9 +81,8 @@ ROWS = (
         r"Insufficient space in /dev/shm",
         path="/dev/shm",
     ),
-    row(
+    second(
         "shm-too-small",
-        "second",
         "A process died of SIGBUS, which is what a full /dev/shm brings about",
         r"exitcode ?: -7\b",
         r"Signal 7 \(SIGBUS\) received",
@@ -101,9 +95,8 @@ ROWS = (
         r"Fatal Python error: Bus error",
         path="/dev/shm",
     ),
-    row(
+    hint(
         "shm-too-small resource-limit",
-        "hint",
         "Shared memory could not be opened",
         r"Error while attaching to shared memory segment",
         r"shm_open failed : (?:Permission denied|Read-only)",
@@ -112,9 +105,8 @@ ROWS = (
         r"The SHMEM allocation limit is set to the default of 64MB",
         r"\b64M \S{1,5} \S{1,5} \d{1,3}% /dev/shm",
     ),
-    row(
+    likely(
         "resource-limit",
-        "likely",
         "A process ran out of file descriptors",
         r"Too many open files",
         r"too many open files",
@@ -124,27 +116,24 @@ ROWS = (
         "tensors that you keep from a DataLoader.",
         limit="nofile",
     ),
-    row(
+    likely(
         "resource-limit infiniband-fault",
-        "likely",
         "NCCL could not lock memory for the network adapter",
         r"Call to ibv_(?:reg_mr\w{0,10}|create_qp|create_cq) failed"
         r"(?! with error (?:Bad addr|Invalid arg|Operation not supp|No such dev|Input/output))",
         fix=_LIFT_MEMLOCK,
         limit="memlock",
     ),
-    row(
+    second(
         "resource-limit infiniband-fault",
-        "second",
         "Too little memory may be locked for the network adapter",
         r"RLIMIT_MEMLOCK is \d{1,10} bytes",
         fix=_LIFT_MEMLOCK,
         unless=CONNECTED,
         limit="memlock",
     ),
-    row(
+    likely(
         "resource-limit",
-        "likely",
         "A process could not start another thread or process",
         r"can't start new thread",
         r"Thread creation failed: Resource temporarily unavailable",
@@ -156,17 +145,15 @@ ROWS = (
         "pids limit.",
         limit="nproc",
     ),
-    row(
+    hint(
         "host-out-of-memory rank-crashed shm-too-small",
-        "hint",
         "A child process died without a word, as it does when memory runs out",
         r"One of the subprocesses has abruptly died",
         r"A process in the process pool was terminated abruptly",
         r"A worker process managed by the executor was unexpectedly terminated",
     ),
-    row(
+    hint(
         "resource-limit host-out-of-memory shm-too-small",
-        "hint",
         "The system refused a resource",
         r"unable to mmap \d{1,15} bytes from file~Cannot allocate memory",
         r"BlockingIOError: \[Errno 11\] Resource temporarily unavailable",

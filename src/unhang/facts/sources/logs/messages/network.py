@@ -1,20 +1,18 @@
 """Messages from NCCL, Gloo and the network between ranks."""
 
 from unhang.facts.sources.logs.messages.noise import CONNECTED
-from unhang.facts.sources.logs.messages.signature import row
+from unhang.facts.sources.logs.messages.signature import hint, likely, proven, second
 
 _LOOPBACK = r"\[?(?:127\.0\.[01]\.1|::1)\]?"
 
 ROWS = (
-    row(
+    likely(
         "nccl-known-bug",
-        "likely",
         "This NCCL build asks for more shared memory than the GPU has, a known fault on RTX 50 cards",
         r"ncclMaxSharedMem \d{1,7} exceeds device/fn maxSharedMem",
     ),
-    row(
+    likely(
         "nccl-known-bug",
-        "likely",
         "NCCL's cuMem host allocation fails here, as it does without NUMA support in containers and VMs",
         r"ncclCuMemHostAlloc\b~(?:failure|failed|libnccl)",
         r"in ncclCuMemHost(?:Alloc|Enable)\b",
@@ -25,17 +23,15 @@ ROWS = (
         variable="NCCL_CUMEM_HOST_ENABLE",
         value="0",
     ),
-    row(
+    hint(
         "nccl-known-bug gpu-fault driver-mismatch",
-        "hint",
         "NCCL's memory calls failed with an unknown error, as they do under WSL2",
         r"Cuda failure 999 'unknown error'",
         fix="Under WSL2, try without NCCL's cuMem allocations.",
         env={"NCCL_CUMEM_ENABLE": "0"},
     ),
-    row(
+    second(
         "nccl-known-bug p2p-broken",
-        "second",
         "NCCL cannot work out how this machine's devices are connected",
         r"Failed to find reverse path from remNode",
         r"Could not find rev link for",
@@ -44,32 +40,28 @@ ROWS = (
         r"Could not find any local path from gpu",
         fix="Try a newer NCCL. In a VM, also check the file that NCCL_TOPO_FILE names.",
     ),
-    row(
+    proven(
         "nccl-library-mismatch",
-        "proven",
         "The NCCL library that was loaded is not the one that torch was built for",
         r"undefined symbol: p?nccl\w",
         r"Mismatched NCCL version detected",
         r"NCCL version mismatch with remote peer",
     ),
-    row(
+    likely(
         "nccl-library-mismatch",
-        "likely",
         "The NCCL library that torch needs is not found",
         r"(?:Import|OS)Error: (?:\S{0,200}/)?libnccl\.so[.\d]{0,8}: cannot open shared object",
         r"Failed to load NCCL library from",
     ),
-    row(
+    hint(
         "nccl-library-mismatch wrong-interface collective-mismatch",
-        "hint",
         "Ranks did not understand each other's NCCL messages",
         r"Message truncated : received [\d,]{1,24} bytes instead of",
         r"socketFinalizeAccept: wrong (?:magic|type)",
         r"connecting to address ~with family \d{1,6} is neither AF_INET",
     ),
-    row(
+    proven(
         "backend-unavailable",
-        "proven",
         "This torch build lacks the backend that was asked for",
         r"Distributed package doesn['\u2019]t have (?P<backend>NCCL|MPI|UCC|XCCL|Gloo) built",
         r"module 'torch\.distributed' has no attribute "
@@ -77,9 +69,8 @@ ROWS = (
         r"module 'torch\._C' has no attribute '_nccl_",
         r"No module named 'torch\._C\._distributed_c10d'",
     ),
-    row(
+    proven(
         "backend-unavailable",
-        "proven",
         "This torch build has no libuv, which its store asks for",
         r"use_libuv was requested but PyTorch was buil[dt] without libuv",
         fix="Set USE_LIBUV=0. torchrun's own rendezvous ignores it, so start the script with python instead.",
@@ -87,9 +78,8 @@ ROWS = (
         variable="USE_LIBUV",
         value="0",
     ),
-    row(
+    likely(
         "backend-unavailable",
-        "likely",
         "The chosen backend cannot do this on this system",
         r"No backend type associated with device type",
         r"default timeout for nccl backend, but NCCL support is not compiled",
@@ -97,30 +87,26 @@ ROWS = (
         r"Error: Torch not compiled with CUDA enabled",
         r"module 'torch\._C' has no attribute '_cuda_setDevice'",
     ),
-    row(
+    second(
         "backend-unavailable",
-        "second",
         "The chosen backend lacks a call that the program makes",
         r"Error: (?:ProcessGroup|Backend )(?:Gloo|NCCL|MPI|gloo|nccl|mpi) does not support",
         r"Error: no support for _\w{1,40} in Gloo process group",
         r"device_ids not supported for the selected backend",
     ),
-    row(
+    second(
         "backend-unavailable wrong-interface",
-        "second",
         "Gloo has no network transport in this torch build",
         r"makeDeviceFor(?:Hostname|Interface)\(\): unsupported gloo device",
         fix="Unset GLOO_DEVICE_TRANSPORT, or install another torch release.",
     ),
-    row(
+    second(
         "wrong-interface",
-        "second",
         "Gloo found neither an interface nor a host name to use",
         r"make(?:UV|TCP)Device\(\): interface or hostname can't be empty",
     ),
-    row(
+    proven(
         "wrong-interface",
-        "proven",
         "No network interface matches the name that was asked for",
         r"Bootstrap : no socket interface found",
         r"NET/Socket : no interface found",
@@ -130,9 +116,8 @@ ROWS = (
         r"Unable to find (?:an )?address for: (?P<interface>[\w.@-]{0,64})",
         r"Unable to find interface for: ",
     ),
-    row(
+    second(
         "wrong-interface",
-        "second",
         "Ranks try to reach each other at an address that only works inside one machine",
         rf"Connection refused, remote={_LOOPBACK}",
         r"connect \[127\.0\.1\.1\]:\d{1,5}: Connection refused",
@@ -140,9 +125,8 @@ ROWS = (
         r"(?:failed|returned)",
         r"ss1\.ss_family == ss2\.ss_family",
     ),
-    row(
+    second(
         "wrong-interface node-unreachable rank-crashed",
-        "second",
         "Ranks found each other, but cannot connect at the addresses that they chose",
         r"Gloo connectFullMesh failed(?!~(?:closed|reset) by peer)",
         r"onnect to [\w:%.-]{3,80}<\d{1,5}> (?:failed :|returned) (?:\d{1,3}\()?(?:No route to host"
@@ -151,9 +135,8 @@ ROWS = (
         r"|Connection timed out)",
         r"pair\.cc:\d{1,5}\] connect \[[\w:%.]{3,60}\]:\d{1,5}: (?:No route|Network is un|Connection timed)",
     ),
-    row(
+    hint(
         "wrong-interface rank-crashed node-unreachable",
-        "hint",
         "A rank could not connect to a peer",
         r"exceeded error retry count",
         r"socketStartConnect: exceeded (?:retries|timeouts)",
@@ -164,18 +147,16 @@ ROWS = (
         r"socketPollConnect poll\(\) returned",
         r"Unable to resolve hostname to a \(local\) address",
     ),
-    row(
+    likely(
         "infiniband-fault",
-        "likely",
         "The InfiniBand or RoCE adapter cannot be set up",
         r"Call to ibv_(?:modify_qp|alloc_pd) failed(?!.{0,400}?, retrying \d)",
         r"Call to ibv_(?:reg_mr\w{0,10}|create_qp|create_cq) failed with error "
         r"(?:Bad addr|Invalid arg|Operation not supp|No such dev|Input/output)",
         r"NET/IB : ~(?:incompatible devices|different link layers|Remote IB device is incompatible)",
     ),
-    row(
+    second(
         "infiniband-fault wrong-interface",
-        "second",
         "An InfiniBand or RoCE adapter cannot be used",
         r"Call to ibv_(?:open_device|query_gid|query_port) failed",
         r"Error: network IB not found",
@@ -184,15 +165,13 @@ ROWS = (
         r"Failed to modify QP (?:\d{1,9} )?to RT[RS]",
         unless=CONNECTED,  # NCCL goes on with another adapter, or with sockets.
     ),
-    row(
+    hint(
         "infiniband-fault wrong-interface",
-        "hint",
         "NCCL had to try an InfiniBand or RoCE connection again",
         r"Call to ibv_modify_qp failed.{0,400}?, retrying \d",
     ),
-    row(
+    second(
         "infiniband-fault wrong-interface rank-crashed",
-        "second",
         "The InfiniBand or RoCE adapter reported an error",
         r"NET/IBP? ?: Got (?:completion from peer|completion with error|CQE with error)",
         r"NET/OFI Request ~completed with error",
@@ -206,32 +185,28 @@ ROWS = (
 
 # NCCL's result codes, which say little without the warning that NCCL_DEBUG=WARN would have printed.
 VAGUE_ROWS = (
-    row(
+    hint(
         "duplicate-gpu collective-mismatch nccl-library-mismatch invalid-device",
-        "hint",
         "NCCL reports invalid usage, which most often means two ranks on one GPU",
         r"ncclInvalidUsage",
         r"invalid usage, NCCL version",
     ),
-    row(
+    hint(
         "shm-too-small wrong-interface infiniband-fault resource-limit rank-crashed",
-        "hint",
         "A system call failed inside NCCL",
         r"ncclSystemError",
         r"unhandled system error",
         r"NCCL Error 2: ",
     ),
-    row(
+    hint(
         "gpu-out-of-memory driver-mismatch p2p-broken nccl-known-bug gpu-unsupported",
-        "hint",
         "A CUDA call failed inside NCCL",
         r"ncclUnhandledCudaError",
         r"unhandled cuda error",
         r"NCCL WARN Cuda failure",
     ),
-    row(
+    hint(
         "wrong-interface duplicate-gpu nccl-library-mismatch nccl-known-bug p2p-broken",
-        "hint",
         "One of NCCL's own checks failed",
         r"ncclInternalError",
         r"internal error, NCCL version",
@@ -240,9 +215,8 @@ VAGUE_ROWS = (
         r"Error encountered progressing operation=Connect",
         r"NCCL error: internal error",
     ),
-    row(
+    hint(
         "missing-ranks slow-rank rendezvous-unreachable rank-crashed collective-mismatch",
-        "hint",
         "A rank gave up waiting for another at the rendezvous store",
         r"Socket Timeout",
         r"wait timeout after \d",

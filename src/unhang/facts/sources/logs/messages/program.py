@@ -1,11 +1,10 @@
 """Messages about the training program: between its ranks, or inside one."""
 
-from unhang.facts.sources.logs.messages.signature import row
+from unhang.facts.sources.logs.messages.signature import hint, likely, proven, second, waiting
 
 ROWS = (
-    row(
+    likely(
         "unused-parameters",
-        "likely",
         "Some parameters got no gradient, so DDP never finished its reduction",
         r"Expected to have finished reduction in the prior iteration",
         r"has parameters that were not used in producing (?:the )?loss",
@@ -13,40 +12,35 @@ ROWS = (
         r"Your training graph has changed in this iteration",
         r"Encountered gradient which is undefined, but still allreduced by DDP",
     ),
-    row(
+    likely(
         "reentrant-checkpoint",
-        "likely",
         "A parameter's gradient reached DDP twice in one step",
         r"Expected to mark a variable ready only once",
         r"has been marked as ready twice",
         r"has already been reduced\. Gradient computed twice for this partition",
     ),
-    row(
+    likely(
         "model-mismatch",
-        "likely",
         "The ranks built different models",
         r"DDP expects same model across all ranks, but Rank \d{1,6} has [1-9]\d{0,8} params, while rank "
         r"\d{1,6} has inconsistent [1-9]\d{0,5} params",
         r"appears not to match (?:sizes|strides) of the same param in process 0",
     ),
-    row(
+    hint(
         "p2p-broken collective-mismatch model-mismatch slow-rank wrong-interface",
-        "hint",
         "DDP's first exchange gave nonsense, which happens when it times out; the models need not differ",
         r"DDP expects same model across all ranks",
         r"value cannot be converted to type int(?:64_t)? without overflow",
     ),
-    row(
+    proven(
         "collective-mismatch",
-        "proven",
         "The ranks made different collective calls",
         r"Detected mismatch between collectives on ranks",
         r"is running inconsistent collective",
         r"Collectives differ in the following aspects",
     ),
-    row(
+    likely(
         "collective-mismatch",
-        "likely",
         "The ranks sent different amounts in one collective",
         r"op\.preamble\.length <= op\.nbytes",
         r"op\.nread == op\.preamble\.nbytes",
@@ -59,45 +53,39 @@ ROWS = (
         r"Cannot apply desired operation due to shape mismatches",
         r"Communicator ranks have different collective operation counts",
     ),
-    row(
+    second(
         "collective-mismatch uneven-inputs gpu-out-of-memory",
-        "second",
         "The ranks fell out of step, and one read another call's data",
         r"Unable to unpickle data from other workers",
     ),
-    row(
+    hint(
         "collective-mismatch rank-crashed p2p-broken",
-        "hint",
         "A gather returned a nonsensical size, as after a mismatch or a timeout; memory is not the problem",
         r"Tried to allocate (?:more than 1EB|\d{5,12}\.\d\d GiB)",
         r"you tried to allocate \d{13}",
         r"Storage size calculation overflowed",
         r"SymIntArrayRef expected to contain only concrete integers",
     ),
-    row(
+    proven(
         "uneven-inputs",
-        "proven",
         "A rank ran out of batches before the others",
         r"Detected at least one rank that exhausted inputs",
         r"Rank \d{1,6} exhausted all inputs",
     ),
-    row(
+    hint(
         "collective-mismatch uneven-inputs slow-rank rank-crashed",
-        "hint",
         "Some ranks wait for a collective that others have not begun",
         r"One or more tensors were submitted to be reduced, gathered or broadcasted by subset",
         r"joined but didn't finish collective #",
     ),
-    row(
+    hint(
         "uneven-inputs",
-        "hint",
         "The ranks have different numbers of batches",
         r"Detected uneven input skew of greater than",
         r"Detected uneven workload distribution",
     ),
-    row(
+    proven(
         "fork-unsafe",
-        "proven",
         "A forked process tried to use CUDA, which its parent had already started",
         r"Cannot re-initialize (?:CUDA|XPU) in forked subprocess",
         r"CUDA has been initialized before the `notebook_launcher`",
@@ -110,61 +98,53 @@ ROWS = (
         r"A SemLock created in a fork context is being shared with a process in a spawn",
         r"This class is not fork-safe",
     ),
-    row(
+    likely(
         "fork-unsafe",
-        "likely",
         "A spawned process ran the main script again, and tried to start processes of its own",
         r"An attempt has been made to start a new process before the",
         r"current process has finished its bootstrapping phase",
         fix='Put the code that starts processes under `if __name__ == "__main__":`.',
     ),
-    row(
+    second(
         "fork-unsafe driver-mismatch",
-        "second",
         "CUDA failed to start in a process, as it does after a fork",
         r"CUDA error(?: \(3\))?: initialization error",
         r"cuda runtime error \(3\) : initialization error",
     ),
-    row(
+    hint(
         "fork-unsafe dataloader-stuck",
-        "hint",
         "The process forked while it had threads, which is usually harmless",
         r"The current process just got forked",
         r"is multi-threaded, use of fork\(\) may lead to deadlocks",
         r"os\.fork\(\) is incompatible with multithreaded code",
     ),
-    row(
+    likely(
         "dataloader-stuck",
-        "likely",
         "A DataLoader worker did not deliver its batch in time",
         r"DataLoader timed out after \d",
     ),
-    row(
+    hint(
         "rank-crashed dataloader-stuck fork-unsafe shm-too-small host-out-of-memory",
-        "hint",
         "A DataLoader worker crashed",
         r"DataLoader worker \(pid \d{1,8}\) is killed by signal: (?:Segmentation|Aborted|Floating|Illegal)",
         r"Unexpected segmentation fault encountered in worker",
     ),
-    row(
+    hint(
         "dataloader-stuck host-out-of-memory shm-too-small rank-crashed",
-        "hint",
         "A DataLoader worker or another child process has died",
         r"DataLoader worker \(pid\S{0,3} [\d,\s]{1,200}\) exited unexpectedly",
         r"Pin memory thread exited unexpectedly",
         r"(?:python[\d.]{0,5}|pt_data_worker|pt_main_thread)\]? <defun",
     ),
-    row(
+    likely(
         "waiting-for-input",
-        "likely",
         "The job asked a question that nobody could answer",
         r"We asked if it was okay but did not get an answer",
         r"EOFError: EOF when reading a line",
         r"bdb\.BdbQuit",
     ),
-    row(
+    waiting(
         "waiting-for-input",
-        "waiting",
         "The job waits for an answer on standard input",
         r"Do you (?:accept|wish to run the custom code)\? \[y/N\](?! ?[yYnN](?:es|o)?$)",
         r"Enter your choice:(?! ?\d| ?\(\d)",
@@ -179,78 +159,67 @@ ROWS = (
         r"Press (?:Enter|enter|ENTER|any key) to continue",
         r"Enter your token \(input will not be visible\):$",
     ),
-    row(
+    hint(
         "waiting-for-input",
-        "hint",
         "The job asked a question, which each of its ranks may be asking",
         r"wandb: Enter your choice",
     ),
-    row(
+    waiting(
         "rank-stopped",
-        "waiting",
         "A process is suspended",
         r"\]\+ (?:\d{1,8} )?(?:Stopped|[sS]uspended) \(tty (?:input|output)\)",
         r"State: [Tt] \((?:stopped|tracing stop)\)",
         r"\d (?:pts/\d{1,3}|\?) T[lsLN+<]{0,4} \d\d:\d\d \d{1,6}:\d\d \S{0,100}python",
     ),
-    row(
+    hint(
         "stuck-io rank-crashed gpu-fault",
-        "hint",
         "A process was blocked in the kernel, or its filesystem failed",
         r"blocked for more than \d{1,6} seconds",
         r"State: D \(disk sleep\)",
         r"\d \S{1,8} D[lsLN+<]{0,4} \S{4,5} \d{1,6}:\d\d \S{0,100}python",
         r"\[Errno (?:5|107|108|116)\] (?:Input/output error|Transport endpoint|Cannot send after|Stale file)",
     ),
-    row(
+    second(
         "stuck-io",
-        "second",
         "A network filesystem does not answer",
         r"nfs: server (?P<host>\S{1,255}) not responding",
         r"Connection to \S{1,80} \(at \S{1,80}\) was lost",
         unless=(r"nfs: server \S{1,255} OK", r"Connection restored to"),
     ),
-    row(
+    second(
         "stuck-io",
-        "second",
         "The kernel shows a process that is blocked on a disk or a network filesystem",
         r"(?:nfs_wait_on_request|nfs_wait_bit_killable|rpc_wait_bit_killable|cl_sync_io_wait)\+0x",
         r"(?:io_schedule|io_schedule_timeout|request_wait_answer)\+0x",
     ),
-    row(
+    hint(
         "p2p-broken gpu-fault",
-        "hint",
         "A CPU is stuck in the kernel",
         r"BUG: soft lockup - CPU#",
     ),
-    row(
+    hint(
         "thread-deadlock collective-mismatch p2p-broken gpu-fault",
-        "hint",
         "NCCL's watchdog itself was blocked, by a CUDA call or by a thread that holds the GIL",
         r"ProcessGroupNCCL's watchdog got stuck for",
         r"Heartbeat monitor timed out",
     ),
-    row(
+    hint(
         "thread-deadlock",
-        "hint",
         "A thread holds the GIL and does not let go",
         r"Could not acquire GIL within \d{1,6} ms on exit",
     ),
-    row(
+    likely(
         "thread-deadlock",
-        "likely",
         "Threads wait for each other's locks",
         r"_DeadlockError: deadlock detected by _ModuleLock",
     ),
-    row(
+    hint(
         "slow-rank collective-mismatch rank-crashed missing-ranks wrong-interface",
-        "hint",
         "A rank waited in vain for rank 0 to reach the first collective of a group",
         r"is setting up NCCL communicator and retr(?:ie|ei)ving ncclUniqueId~(?:[tT]imeout|timed out)",
     ),
-    row(
+    likely(
         "rank-crashed",
-        "likely",
         "An assertion failed in a GPU kernel, usually on an index that is out of range",
         r"thread: \[\d{1,5},\d{1,5},\d{1,5}\] Assertion `",
         r"device-side assert triggered",
@@ -258,9 +227,8 @@ ROWS = (
         " makes the traceback point at the failing line.",
         env={"CUDA_LAUNCH_BLOCKING": "1"},
     ),
-    row(
+    second(
         "rank-crashed gpu-fault",
-        "second",
         "A GPU kernel failed",
         r"CUDA error: (?:invalid configuration argument|misaligned address|too many resources requested)",
         r"Triton Error \[CUDA\]: an illegal memory access",
