@@ -30,6 +30,8 @@ HANGS = {
     "rank_only_gather_object": Hang(
         "rank_only_gather_object.py", "collective-mismatch", [0], ranks=3, marked=True
     ),
+    "rank_only_evaluation": Hang("rank_only_evaluation.py", "collective-mismatch", [0], marked=True),
+    "mesh_skip": Hang("mesh_skip.py", "collective-mismatch", [3], ranks=4),
     "recv_first": Hang("recv_first.py", "send-recv-deadlock", [], marked=True),
     "recv_first_connected": Hang("recv_first.py connected", "send-recv-deadlock", []),
     "batched_p2p_mismatch": Hang("batched_p2p_mismatch.py", "send-recv-deadlock", None, ranks=3),

@@ -48,12 +48,7 @@ class Agents:
             pid = int(name.partition(".")[0])
             ended = system.cpu_s(pid) is None  # Asked first, so that its last word is not missed.
             if agent := self._read_if_new(name):
-                earlier = self.alive.get(pid)
-                if earlier and earlier.started != agent.started:  # An exec, or the pid was used again.
-                    earlier = None
-                further = agent.progress != (earlier.progress if earlier else 0)
-                agent.moved = earlier.moved if earlier and not further else agent.written
-                moved |= further
+                moved |= self._has_got_further(agent)
                 self._load_calls(agent)
                 self.alive[pid] = agent
             if ended:
@@ -81,8 +76,18 @@ class Agents:
         with suppress(OSError):  # So that a process that resumes later is not made to answer.
             write_atomically(request, b"")
         for answer in answers.values():
+            self._has_got_further(answer)
             self._load_calls(answer)
         return answers
+
+    def _has_got_further(self, agent: Agent) -> bool:
+        """Since its last status. Also sets the time at which it last did, which only we know."""
+        earlier = self.alive.get(agent.pid)
+        if earlier and earlier.started != agent.started:  # An exec, or the pid was used again.
+            earlier = None
+        further = agent.progress != (earlier.progress if earlier else 0)
+        agent.moved = earlier.moved if earlier and not further else agent.written
+        return further
 
     def _load_calls(self, agent: Agent) -> None:
         for backend in filter(agent.recorders.__contains__, BACKENDS):

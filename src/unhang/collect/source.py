@@ -1,4 +1,4 @@
-"""The source text behind a frame, and the loops around it."""
+"""The source text behind a frame, and the loops and branches around it."""
 
 import ast
 import functools
@@ -13,8 +13,10 @@ from unhang.model.live import Frame
 MOST_BYTES = 1 << 20
 MOST_TEXT = 240
 MOST_LINES = 12
+MOST_BRANCHES = 32
 
 _IDLE_STATEMENT = re.compile(r"pass|continue|break|[\w.]*(sleep|sched_yield)\(.*\)|\w+ \+= [\d.]+")
+_ABOUT_THE_RANK = re.compile(r"(?i)rank|main_process|master|is_main|global_zero|(?<!% )\b[a-z]\w* [=!]= \d\b")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _BRANCHES = (ast.If, ast.Match, ast.ExceptHandler)
 
@@ -78,6 +80,11 @@ def _describe_surroundings(frame: Frame, tree: ast.Module) -> None:
         node.lineno for node in _walk(scope) if isinstance(node, ast.Call) and _name(node) == "backward"
     }
     frame.backward_line = backward.pop() if len(backward) == 1 else None
+    branches = (
+        n for n in _walk(scope) if isinstance(n, ast.If) and _ABOUT_THE_RANK.search(ast.unparse(n.test))
+    )
+    blocks = (block for node in branches for block in (node.body, node.orelse) if block)
+    frame.rank_branches = [(block[0].lineno, block[-1].end_lineno or 0) for block in blocks][:MOST_BRANCHES]
     loops = [node for node in around if isinstance(node, ast.For | ast.While)]
     if not loops:
         return

@@ -20,6 +20,7 @@ class Frame(Record):
     loop_depth: int = 0  # How many loops of its function lie around it.
     loop_is_plain: bool = False  # The innermost is a `for` with no other way in, out or round.
     backward_line: int | None = None  # The one line of its function that calls backward.
+    rank_branches: list[tuple[int, int]] = []  # The blocks of its function that only some ranks seem to run.
     locals: dict[str, str] = {}  # Allow-listed.
 
 

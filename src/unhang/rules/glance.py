@@ -47,10 +47,11 @@ def _wants_deep(job: Job, watch: Watch) -> bool:
         return True
     for world in job.worlds:
         awaited = [world.ranks[number] for number in world.waits.awaited]
-        # A rank that is busy or asleep elsewhere may yet come.
-        if not world.waiting or any(r.process and r.is_elsewhere and not has_finished(r) for r in awaited):
-            continue
         processes = [rank.process for rank in world.waiting if rank.process]
+        away = [r.process for r in awaited if r.process and r.is_elsewhere and not has_finished(r)]
+        # A rank that is busy or asleep elsewhere may yet come, unless it needs the lock of one that waits.
+        if not processes or any(set(live.awaited_processes(each)).isdisjoint(processes) for each in away):
+            continue
         # Ranks that cannot be seen from here may be working.
         if world.unseen or any(each.wait.is_joining for each in processes):
             continue

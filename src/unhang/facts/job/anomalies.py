@@ -1,5 +1,6 @@
 """What sets a rank's calls apart from its peers', whoever waits for whom."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import NamedTuple
@@ -82,6 +83,16 @@ def breaks_the_pattern(rank: Rank, call: Call) -> bool:
     sites = [(each.op.rpartition("_barrier")[0] or each.op, each.group, each.location) for each in calls]
     moves = list(pairwise(sites))
     return not moves or moves[-1] not in moves[:-1]
+
+
+def skippers(ranks: Ranks) -> set[int]:
+    """Ranks that went from one line to another as no other rank did, although others call from both."""
+    # The oldest calls are left out where the record may begin at another point than the others'.
+    paths = {n: [c.location for c in rank.calls[2 * rank.has_gaps :] if c.stack] for n, rank in ranks.items()}
+    sites = Counter(site for path in paths.values() for site in set(path))
+    moves = Counter(move for path in paths.values() for move in set(pairwise(path)))
+    odd = {move for move, count in moves.items() if count == 1 and min(map(sites.__getitem__, move)) > 2}
+    return {number for number, path in paths.items() if not odd.isdisjoint(pairwise(path))}
 
 
 def unconfirmed(ranks: Ranks, groups: Iterable[ProcessGroup]) -> dict[int, Call]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from unhang.facts.sources.logs import Hit, ParsedLogs
+from unhang.facts.sources.logs import Hit, ParsedLogs, cite
 from unhang.rules.hypothesis import Hypothesis, Strength
 from unhang.rules.log_hints.suggest import suggest_hang
 
@@ -109,7 +109,8 @@ def _phase(logs: ParsedLogs) -> Iterator[Hypothesis]:
     if last and any(last.line.precedes(line) for line in logs.progress.finishes):
         says = ""
     says = f"If the job is stuck, {f'it stopped {says}' if says else 'this text does not show where'}"
-    yield suggest_hang(ids, Strength.GUESS, says, last or (log.lines[steps[-1]] if steps else None))
+    shown = last or (log.lines[steps[-1]] if steps else None)
+    yield suggest_hang(ids, Strength.GUESS, says, shown and cite(shown))
 
 
 RULES = (_extension, _members, _phase)
