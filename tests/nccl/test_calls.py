@@ -41,6 +41,15 @@ def test_another_shape_with_the_same_count_is_healthy(nccl):
     nccl.assert_left_alone("other_shape.py 32", 3, LONG_KERNEL)
 
 
+@pytest.mark.parametrize("asks", ["work", "event"])
+def test_a_mismatch_behind_a_busy_poll_is_named(nccl, asks):
+    nccl.assert_blames(nccl.stopped(f"polling.py {asks} odd", 3), "collective-mismatch", [2], "polling.py")
+
+
+def test_a_busy_poll_behind_a_long_kernel_is_healthy(nccl):
+    nccl.assert_left_alone("polling.py work", 2, LONG_KERNEL)
+
+
 def test_another_count_is_a_mismatch(nccl):
     nccl.assert_blames(nccl.stopped("other_shape.py 33", 3), "collective-mismatch", [2], "other_shape.py")
 

@@ -14,6 +14,7 @@ from unhang.collect import pyspy, source, spinning
 from unhang.collect.agents import Agents
 from unhang.collect.bounded import within
 from unhang.collect.system import ptrace, system
+from unhang.model.frames import polled_work
 from unhang.model.live import Agent, Process, Snapshot, Thread
 from unhang.model.report import Unavailable
 
@@ -33,6 +34,7 @@ class Sampler:
         self.agents = agents
         self.unavailable: dict[str, Unavailable] = {}
         self._known: dict[tuple[int, float], tuple[Thread, list[Thread]]] = {}
+        self._pollers: set[int] = set()  # Their main threads run Python, yet only to ask after open calls.
 
     def guarded(self, name: str, collect: Callable[[], T]) -> T | None:
         """A collector that fails or blocks costs only what it would have read."""
@@ -51,7 +53,7 @@ class Sampler:
         asked = [pid for pid in pids if pid in statuses and statuses[pid].thread_tid]
         spins = (self.guarded("native code", lambda: _probe(asked, statuses)) if deep else None) or {}
         # A main thread that turns out to work means that the job may be healthy, so CUDA is left alone.
-        deep = deep and all(spins.get(pid, True) for pid in asked)
+        deep = deep and all(spins.get(pid, True) for pid in asked if pid not in self._pollers)
         answers = self.agents.ask(asked, deep) if self.agents and asked else {}
         snapshot = Snapshot(clock=time.monotonic(), wall=time.time())
         snapshot.processes = self.read(pids, statuses)
@@ -68,6 +70,8 @@ class Sampler:
             self.unavailable["ptrace"] = PTRACE_DENIED
         self._dump_the_rest([p for p in snapshot.processes if p.is_python and p.pid not in answers])
         self.guarded("source files", lambda: _annotate_all(snapshot.processes))
+        mains = ((p.pid, thread) for p in snapshot.processes for thread in p.threads if thread.is_main)
+        self._pollers = {pid for pid, thread in mains if polled_work(thread.frames)}
         return snapshot
 
     def read(self, pids: list[int], statuses: dict[int, Agent] | None = None) -> list[Process]:

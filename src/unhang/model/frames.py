@@ -31,6 +31,7 @@ _LIBRARY = re.compile(
     r"|(^|/)torch/(_\w+|amp|autograd|cuda|distributed|multiprocessing|nn|optim|utils)(/|\.py$)",
     re.IGNORECASE,
 )
+_POLLS = re.compile(r"\.(is_completed|query|done)\(\)")
 _PLUMBING = re.compile(r"(^|/)torch/|/lib(64)?/python[\d.]*t?/(?!(site|dist)-packages/)|^<", re.IGNORECASE)
 
 
@@ -51,6 +52,12 @@ def is_plumbing(file: str) -> bool:
 def user_frame(stack: Sequence[Place]) -> Place | None:
     """The innermost frame in the user's own code."""
     return next((frame for frame in stack if is_user(frame.file)), None)
+
+
+def polled_work(stack: Sequence[Frame]) -> str:
+    """The test of the loop that a thread is in, if that only asks whether some work has ended."""
+    caller = next((frame for frame in stack if not _POLLS.match(f".{frame.function}()")), None)
+    return caller.loop if caller and _POLLS.search(caller.loop) else ""
 
 
 def own_frame(stack: Sequence[Place]) -> Place | None:

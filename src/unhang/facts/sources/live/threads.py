@@ -16,12 +16,11 @@ from unhang.facts.job import (
 from unhang.facts.job.calls import STORE_WAIT, WORK_WAIT
 from unhang.facts.job.processes import in_gpu_copy
 from unhang.facts.job.waits import in_backward
-from unhang.model.frames import own_frame, posix_path
+from unhang.model.frames import own_frame, polled_work, posix_path
 from unhang.model.live import Frame, Syscall, Thread
 
 _DEBUGGER = re.compile(r"/(pdb|bdb|getpass|code|pydevd)\.py$|/(ipdb|pudb|_pyrepl|prompt_toolkit)/")
 _ASKS = re.compile(r"\b(raw_)?input\(|\bstdin\.(buffer\.)?read|\bin sys\.stdin\b")
-_POLLS = re.compile(r"\.(is_completed|query|done)\(\)")
 _AWAITS = re.compile(r"\.(wait|synchronize|block_current_stream)\(")
 _LOCKS = re.compile(r"^(async )?with\b|\.acquire\(|\.__enter__\(|\b\w*(mutex|sem)_(lock|wait)\(")
 _SERVERS = re.compile(
@@ -123,11 +122,10 @@ def _for_a_person(process: JobProcess, thread: Thread, call: Syscall) -> Wait | 
 def _for_a_poll_or_the_store(process: JobProcess, thread: Thread, call: Syscall) -> Wait | None:
     if not process.communicates or not thread.frames:
         return None
-    top = thread.frames[0]
-    pending = has_open(process, "nccl") or has_open(process, "gloo")
-    if _POLLS.search(top.loop) and (pending or "is_completed" in top.loop):
+    polled = polled_work(thread.frames)
+    if polled and (has_open(process, "nccl") or has_open(process, "gloo") or "is_completed" in polled):
         return Wait(WaitKind.BEHIND_CALLS, thread, call=WORK_WAIT, spins=True)
-    if _uses_the_store(process, top, call):
+    if _uses_the_store(process, thread.frames[0], call):
         return Wait(WaitKind.IN_CALL, thread, call=STORE_WAIT, timed=True)
     return None
 
