@@ -20,6 +20,15 @@ def hang(name, cause, ranks, body, words=(), proven=False, **options):
     return pytest.param(cause, ranks, body, words, proven, options, id=name)
 
 
+def one_quick_per_cause(hangs):
+    """The first hang of each cause runs in `make test`, and its variants in the slow suite."""
+    seen = set()
+    for each in hangs:
+        cause = each.values[0]
+        yield pytest.param(*each.values, id=each.id, marks=[pytest.mark.slow] * (cause in seen))
+        seen.add(cause)
+
+
 HANGS = [
     hang(
         "skipped call, parting early",
@@ -508,7 +517,9 @@ def fetch(index):
 ]
 
 
-@pytest.mark.parametrize(("cause", "ranks", "body", "words", "proven", "options"), HANGS)
+@pytest.mark.parametrize(
+    ("cause", "ranks", "body", "words", "proven", "options"), list(one_quick_per_cause(HANGS))
+)
 def test_hang(lab, cause, ranks, body, words, proven, options):
     script, argv = job(lab, body, **options)
     # A proof needs no waiting, whatever --stall-after says.
@@ -598,6 +609,7 @@ def test_a_batch_that_does_not_fit_into_dev_shm(lab):
     assert (status, report["findings"][0]["cause"]) == (124, "shm-too-small"), lab.output()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "options", "cause", "ranks"),
     [

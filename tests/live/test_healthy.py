@@ -131,6 +131,14 @@ HEALTHY = {
         """,
 }
 
+# These run in `make test`. The others are in the slow suite, since most keep a core busy for LONG_S.
+QUICK = (
+    "asynchronous calls in opposite orders",
+    "a checkpoint on a slow disk",
+    "a live build",
+    "a slow pipeline",
+)
+
 
 def assert_untouched(lab, status):
     report = lab.report()
@@ -139,7 +147,9 @@ def assert_untouched(lab, status):
     assert "DONE" in lab.output()
 
 
-@pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in HEALTHY]
+)
 def test_no_alarm(lab, name):
     assert_untouched(lab, lab.run(job(lab, HEALTHY[name])[1], stall_after=STALL_AFTER_S)[0])
 
