@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from tests.support.harness import free_port
+
 pytestmark = pytest.mark.slow
 PROXY = {"RIG_PROXY": "1"}  # NCCL's network thread spins, as it does between nodes.
 STUCK = {"RIG_STUCK_COLLECTIVE": "12"}
@@ -72,6 +74,13 @@ def test_a_transfer_that_never_ends_is_named_with_the_test_that_decides(nccl, ha
     report = nccl.reported(hang.job, hang.ranks, hang.env)
     nccl.assert_blames(report, hang.causes, hang.culprits)
     assert any("doctor --probe" in fix for fix in advice(report))
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"), [("exits", "collective-mismatch"), ("is-terminated", "rank-crashed")]
+)
+def test_a_rank_that_is_gone_while_its_parent_waits_for_another(nccl, how, cause):
+    nccl.assert_blames(nccl.stopped(f"early_exit.py {how} {free_port()}", ranks=0), cause, [1])
 
 
 def test_a_stale_build_lock_is_named_with_its_path(nccl, tmp_path):

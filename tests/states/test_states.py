@@ -145,3 +145,8 @@ def test_verdict(name, route):
         assert first.confidence == row.confidence[row.routes.index(route)]
     else:
         assert first.confident
+
+
+def test_without_nvml_a_call_that_never_started_may_be_behind_a_long_kernel():
+    report = judge(evidence.live(TABLE["a call never started"].state, nvml=False))
+    assert (report.status, sure(report), report.findings[0].ranks) == ("inconclusive", [], [1])

@@ -85,6 +85,11 @@ def departed(job: Job) -> Iterator[Hypothesis]:
             found.strength, found.settles = Strength.FIRST_ERROR, Settles.AFTER_SHORT_STALL
             found.certain, found.despite_work = False, certain
             yield found.proven(certain)
+        elif told := [each for each in gone if (each.exit_code or 0) < 0 and not each.gave_up]:
+            # Whoever sent the signal may be ending the whole job, so the others get their time to save.
+            found = _died(told[0])
+            found.strength = Strength.ENDED
+            yield found
 
 
 def _awaited_departures(world: World) -> tuple[list[Departure], bool]:
@@ -115,6 +120,11 @@ def first_failure(gone: list[Departure]) -> Hypothesis | None:
     if not sudden:
         return None
     first = min(sudden, key=lambda each: (each.exit_code is None, each.agent.written))
+    found = _died(first)
+    return found.proven(found.cause == "rank-crashed" and first.exit_code is not None)
+
+
+def _died(first: Departure) -> Hypothesis:
     code, name, ranks = first.exit_code, _name(first), [first.rank or 0]
     if (kills := first.node.oom_kills) and code in (None, -SIGKILL, 128 + SIGKILL):
         found = Hypothesis("host-out-of-memory", f"{name} was killed when memory ran out", ranks=ranks)
@@ -122,7 +132,7 @@ def first_failure(gone: list[Departure]) -> Hypothesis | None:
     how = "died without a word"
     if code is not None:
         how = f"exited with status {code}" if code > 0 else f"was killed by {signal_name(-code)}"
-    found = Hypothesis("rank-crashed", f"{name} {how}", ranks=ranks).proven(code is not None)
+    found = Hypothesis("rank-crashed", f"{name} {how}", ranks=ranks)
     return found.because("process", f"Process {first.agent.pid} raised no Python exception.")
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from unhang.facts.job import CallState, MatchedCall, Presence, World, group_by
+from unhang.facts.job import CallState, GpuState, MatchedCall, Presence, World, gpu_state, group_by
 from unhang.facts.job.anomalies import only_leaders
 from unhang.model.report import Evidence
 from unhang.rules.hypothesis import Hypothesis, Strength
@@ -55,7 +55,11 @@ def find_ends(world: World) -> Ends:
     waits, found = world.waits, Ends()
     awaited = {number for each in waits.stuck for number in each.awaited}
     ends = awaited - waits.blocked.keys()
-    found.add({n: _why_halted(world, n) for n in world.halted if n in ends}, sure=True)
+    for number in ends & world.halted.keys():
+        why, process = _why_halted(world, number), world.ranks[number].process
+        # Without the GPU's readings, a long kernel before the call looks the same.
+        unread = why == UNSTARTED and process is not None and gpu_state(process) is GpuState.UNKNOWN
+        found.add({number: why}, sure=not unread)
     if world.watched:  # The rules for processes speak for the rest.
         return found
     idle = {number: IDLE for number in ends if not world.ranks[number].open}

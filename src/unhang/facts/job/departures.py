@@ -31,7 +31,7 @@ class Departure:
     @property
     def finished(self) -> bool:
         """Its program came to its end, without an error."""
-        return self.agent.exiting and not self.agent.error and not self.abrupt
+        return (self.agent.exiting or self.exit_code == 0) and not self.agent.error and not self.abrupt
 
     @property
     def failed_at(self) -> float:
