@@ -14,14 +14,14 @@ demo: $(READY)
 	$(BIN)/unhang demo
 
 test: $(READY)
-	$(PYTEST) -m "not slow and not huge and not gpu"
+	$(PYTEST) -m "(quick or not slow) and not huge and not gpu"
 
 # Each script installs what one part of the slow suite needs. Some need root and Debian or Ubuntu.
 tools: $(READY)
 	set -e; for script in tests/install/*.sh; do bash $$script; done
 
 test-ci: tools
-	$(PYTEST) -m "slow and not huge and not gpu" --ignore tests/windows
+	$(PYTEST) -m "slow and not quick and not huge and not gpu" --ignore tests/windows
 	$(WINE_TESTS)
 
 test-all: tools

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("no_proxy")
 TOKEN = "hf_" + "Ab3" * 11
 
 
+@pytest.mark.slow
 def test_a_hang_is_posted_once_and_shared_without_secrets(tmp_path):
     home = tmp_path / "home" / "annlee"
     home.mkdir(parents=True)
@@ -56,6 +57,7 @@ def test_a_failing_webhook_changes_nothing_for_the_job(status, posts):
     assert result.stderr.count("not delivered") == posts
 
 
+@pytest.mark.slow
 def test_attach_from_python_finds_the_hang_and_leaves_the_job(tmp_path, capfd):
     shutil.copy(command.SCRIPT, tmp_path)
     argv, env = command.hanging_job(2)

@@ -88,6 +88,7 @@ def test_one_report_and_both_stop(start, tmp_path):
     assert len(all_alarms(nodes)) == 1
 
 
+@pytest.mark.slow
 def test_a_crash_is_the_verdict_of_the_node_that_only_lost_its_peer(start):
     nodes = [start(rank, "crash") for rank in range(2)]
     assert [node.code() for node in nodes] == [1, 1]
@@ -96,7 +97,8 @@ def test_a_crash_is_the_verdict_of_the_node_that_only_lost_its_peer(start):
     assert len(all_alarms(nodes)) == 1
 
 
-@pytest.mark.parametrize("folder", ["shared", pytest.param("broken", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["shared", "broken"])
 def test_a_busy_remote_rank_raises_no_alarm(start, tmp_path, folder):
     (tmp_path / "broken").write_text("a file, so that nothing can be made in it")
     nodes = [start(rank, "slow", shared=tmp_path / folder) for rank in range(2)]

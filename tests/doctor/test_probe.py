@@ -41,6 +41,7 @@ def table(report, name):
     return next(table.rows for table in report.tables if table.id == name)
 
 
+@pytest.mark.slow
 def test_it_passes_over_gloo(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     result = subprocess.run(UNHANG, capture_output=True, text=True, check=False)

@@ -9,6 +9,7 @@ import pytest
 from tests.support.harness import UNHANG, marked_line, wait_for
 from tests.support.jobs import job
 
+pytestmark = pytest.mark.slow
 READY = 'dist.barrier()\nopen(f"ready{me}", "w").write(str(os.getpid()))\n'
 
 
@@ -47,6 +48,7 @@ def test_a_deadlock_is_found_from_any_process_and_the_job_is_untouched(lab, laun
     assert [psutil.Process(pid).status() for pid in ranks] == ["sleeping"] * 3
 
 
+@pytest.mark.quick
 def test_a_stale_build_lock_needs_no_agent(lab):
     body = """
 from torch.utils.cpp_extension import load
@@ -94,6 +96,7 @@ def test_a_healthy_job(lab, body):
     assert (status, report["findings"]) == (0, [])
 
 
+@pytest.mark.quick
 def test_without_a_pid_it_finds_the_job(lab):
     """In a PID namespace of its own, where no other test's job can be seen."""
     _, argv = job(lab, READY + "dist.recv(torch.ones(1), 1 - me)")

@@ -8,6 +8,8 @@ import pytest
 from tests.support.harness import marked_line
 from tests.support.jobs import job, said
 
+pytestmark = pytest.mark.slow
+
 
 def first(report):
     top = report["findings"][0]
@@ -41,6 +43,7 @@ def test_a_rank_that_is_killed(lab, launcher, name):
     assert launcher == "shell" or name in report["findings"][0]["summary"]
 
 
+@pytest.mark.quick
 def test_a_parent_that_learns_late_how_its_child_ended(lab):
     script, argv = job(lab, "os.kill(os.getpid(), signal.SIGKILL)", launcher="shell")
     parent = f"""
@@ -111,6 +114,7 @@ def test_unused_parameters_are_named_when_ddp_raises(lab):
     assert report["findings"][0]["details"]["parameters"] == "spare"
 
 
+@pytest.mark.quick
 def test_an_allocation_that_cannot_be_met(lab):
     body = """
         import resource

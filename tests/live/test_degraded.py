@@ -10,6 +10,7 @@ import pytest
 from tests.support.harness import UNHANG, marked_line
 from tests.support.jobs import job
 
+pytestmark = pytest.mark.slow
 TOOLS = Path(os.environ.get("UNHANG_TOOLS", Path.home() / ".cache/unhang-test-tools"))
 MISMATCH = """
     dist.all_reduce(torch.ones(4))
@@ -80,6 +81,7 @@ def test_a_slow_healthy_job_without_an_agent(lab, body):
     assert (status, report["status"], report["withdrawn"]) == (0, "ok", []), lab.output()
 
 
+@pytest.mark.quick
 def test_not_root(lab):
     script, argv = job(lab, MISMATCH, 3)
     lab.folder.chmod(0o777)
@@ -95,6 +97,7 @@ def test_another_users_process_is_refused():
     assert "belongs to another user" in done.stderr
 
 
+@pytest.mark.quick
 def test_the_recorder_switched_off_by_the_user(lab):
     script, argv = job(lab, MISMATCH, 3)
     check(
@@ -106,7 +109,6 @@ def test_the_recorder_switched_off_by_the_user(lab):
     )
 
 
-@pytest.mark.slow
 @HANGS
 @pytest.mark.parametrize(("version", "missing"), [("3.7", "agent"), ("3.8", "flight recorder")])
 def test_old_pythons(lab, version, missing, body, size, cause):
@@ -114,7 +116,6 @@ def test_old_pythons(lab, version, missing, body, size, cause):
     check(lab, script, lab.run(argv), cause, missing)
 
 
-@pytest.mark.slow
 def test_a_fork_under_a_new_python_gets_no_warning_about_the_agents_thread(lab):
     script = lab.script("import os\nos.waitpid(os.fork() or os._exit(0), 0)")
     process = lab.watch([TOOLS / "pythons/3.13/bin/python", script], env={"UNHANG_AGENT_THREAD": "always"})
@@ -133,7 +134,6 @@ def test_torch_2_2(lab, body, size, cause):
     check(lab, script, lab.run(argv), cause, "flight recorder")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_without_torch_watches_a_job_in_another_venv(lab, source):
     checkout, venv = Path(__file__).parents[2], lab.folder / "venv"

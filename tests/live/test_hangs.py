@@ -7,6 +7,7 @@ import pytest
 from tests.support.harness import free_port, marked_line, torchrun
 from tests.support.jobs import job, said
 
+pytestmark = pytest.mark.slow
 SAMPLES = """
 class Samples:
     def __len__(self):
@@ -16,17 +17,10 @@ class Samples:
 """
 
 
-def hang(name, cause, ranks, body, words=(), proven=False, **options):
-    return pytest.param(cause, ranks, body, words, proven, options, id=name)
-
-
-def one_quick_per_cause(hangs):
-    """The first hang of each cause runs in `make test`, and its variants in the slow suite."""
-    seen = set()
-    for each in hangs:
-        cause = each.values[0]
-        yield pytest.param(*each.values, id=each.id, marks=[pytest.mark.slow] * (cause in seen))
-        seen.add(cause)
+def hang(name, cause, ranks, body, words=(), proven=False, quick=False, **options):
+    return pytest.param(
+        cause, ranks, body, words, proven, options, id=name, marks=[pytest.mark.quick] * quick
+    )
 
 
 HANGS = [
@@ -56,6 +50,7 @@ HANGS = [
             dist.broadcast(torch.ones(2), 0, group=group)  # here
         """,
         proven=True,
+        quick=True,
     ),
     hang(
         "new_group on one rank",
@@ -81,6 +76,7 @@ HANGS = [
         """,
         proven=True,
         size=3,
+        quick=True,
     ),
     hang(
         "a skipped monitored barrier",
@@ -223,6 +219,7 @@ HANGS = [
                 x = self.body(self.frozen(x))
                 return x if skip else self.head(x)
         """,
+        quick=True,
     ),
     hang(
         "a ring of sends",
@@ -250,6 +247,7 @@ HANGS = [
         """,
         words=["KeyError: 'label'"],
         proven=True,
+        quick=True,
     ),
     hang(
         "a crash kept alive by a thread",
@@ -276,6 +274,7 @@ HANGS = [
         words=["No process has"],
         proven=True,
         launcher="single",
+        quick=True,
     ),
     hang(
         "a barrier inside a file lock",
@@ -293,6 +292,7 @@ HANGS = [
                 dist.all_reduce(torch.ones(1))
         """,
         proven=True,
+        quick=True,
     ),
     hang(
         "flock held by an idle child",
@@ -327,6 +327,7 @@ def fetch(index):
     return torch.ones(2)
 """,
         launcher="torchrun",
+        quick=True,
     ),
     hang(
         "a lock copied by fork",
@@ -384,6 +385,7 @@ def fetch(index):
         dist.barrier()
         """,
         proven=True,
+        quick=True,
     ),
     hang(
         "a producer thread that died",
@@ -513,13 +515,12 @@ def fetch(index):
         dist.barrier()
         """,
         words=["os.path.exists"],
+        quick=True,
     ),
 ]
 
 
-@pytest.mark.parametrize(
-    ("cause", "ranks", "body", "words", "proven", "options"), list(one_quick_per_cause(HANGS))
-)
+@pytest.mark.parametrize(("cause", "ranks", "body", "words", "proven", "options"), HANGS)
 def test_hang(lab, cause, ranks, body, words, proven, options):
     script, argv = job(lab, body, **options)
     # A proof needs no waiting, whatever --stall-after says.
@@ -559,6 +560,7 @@ def test_one_torchrun_of_two(lab, node, cause):
     assert (status, report["findings"][0]["cause"]) == (124, cause), lab.output()
 
 
+@pytest.mark.quick
 def test_a_rank_that_dies_before_joining(lab):
     _, argv = job(lab, "pass", launcher="shell", top='assert os.environ["RANK"] != "1", "no data"')
     status, report = lab.run(argv, stall_after=1000)
@@ -609,7 +611,6 @@ def test_a_batch_that_does_not_fit_into_dev_shm(lab):
     assert (status, report["findings"][0]["cause"]) == (124, "shm-too-small"), lab.output()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "options", "cause", "ranks"),
     [

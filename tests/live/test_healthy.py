@@ -14,6 +14,7 @@ import pytest
 from tests.support.harness import free_port, torchrun, wait_for
 from tests.support.jobs import job
 
+pytestmark = pytest.mark.slow
 STALL_AFTER_S = 3
 LONG_S = 10  # Well past the point where a job as idle as it looks would have been stopped.
 STOP = ("--on-hang", "stop", "--stall-after", str(STALL_AFTER_S))
@@ -130,14 +131,7 @@ HEALTHY = {
         dist.barrier()
         """,
 }
-
-# These run in `make test`. The others are in the slow suite, since most keep a core busy for LONG_S.
-QUICK = (
-    "asynchronous calls in opposite orders",
-    "a checkpoint on a slow disk",
-    "a live build",
-    "a slow pipeline",
-)
+QUICK = ("asynchronous calls in opposite orders", "a checkpoint on a slow disk", "a slow pipeline")
 
 
 def assert_untouched(lab, status):
@@ -147,9 +141,7 @@ def assert_untouched(lab, status):
     assert "DONE" in lab.output()
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in HEALTHY]
-)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.quick] * (n in QUICK)) for n in HEALTHY])
 def test_no_alarm(lab, name):
     assert_untouched(lab, lab.run(job(lab, HEALTHY[name])[1], stall_after=STALL_AFTER_S)[0])
 
@@ -274,6 +266,7 @@ def test_a_node_that_sees_part_of_the_world_blames_nobody_and_stops_nothing(lab)
     assert_untouched(lab, lab.finish(process))
 
 
+@pytest.mark.quick
 def test_without_on_hang_stop_a_hung_job_is_only_reported(lab):
     process = lab.watch(job(lab, "dist.recv(torch.ones(1), 1 - me)")[1])
     report = wait_for(lab.report)

@@ -73,6 +73,7 @@ def test_bytes_streams_and_status_are_the_jobs_own(lab):
     assert outcome(lab, [*RUN, *argv]) == outcome(lab, argv)
 
 
+@pytest.mark.slow
 def test_torch_gives_the_same_results_and_tracebacks(lab):
     body = """
         torch.manual_seed(0)
@@ -181,6 +182,7 @@ def test_the_job_and_its_output_survive_the_death_of_unhang(lab):
     assert process.stdout.read().count(b"DONE") == 2
 
 
+@pytest.mark.slow
 def test_stop_leaves_no_process_and_no_lock_of_the_jobs_own(lab):
     body = """
         from torch.utils.file_baton import FileBaton
@@ -197,6 +199,7 @@ def test_stop_leaves_no_process_and_no_lock_of_the_jobs_own(lab):
     assert list(lab.folder.rglob("lock")) == [lab.folder / "lock"]
 
 
+@pytest.mark.slow
 def test_memory_and_disk_stay_bounded_under_a_gigabyte_of_output(lab):
     flood = "yes 'a line of a training log' | head -c 1000000000; touch printed; read _"
     (scratch := lab.folder / "tmp").mkdir()
