@@ -1,16 +1,14 @@
 """Real frameworks on real Gloo ranks, under `unhang run`. tests/install/frameworks.sh installs them."""
 
-import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.support.harness import Lab, marked_line, torchrun, wait_for
+from tests.support.harness import TOOLS, Lab, marked_line, torchrun, wait_for
 
 pytestmark = pytest.mark.slow
 JOBS = Path(__file__).with_name("jobs")
-TOOLS = Path(os.environ.get("UNHANG_TOOLS") or Path.home() / ".cache" / "unhang-test-tools")
 PYTHON = TOOLS / "frameworks" / "bin" / "python"
 ENV = {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1", "MASTER_ADDR": "127.0.0.1"}
 # Job, case, ranks in the job; then the cause, the ranks to blame, and words of the first fix.

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.harness import UNHANG, marked_line
+from tests.support.harness import TOOLS, UNHANG, marked_line
 from tests.support.jobs import job
 
 pytestmark = pytest.mark.slow
-TOOLS = Path(os.environ.get("UNHANG_TOOLS", Path.home() / ".cache/unhang-test-tools"))
 MISMATCH = """
     dist.all_reduce(torch.ones(4))
     if me == 1:

@@ -17,6 +17,8 @@ UNHANG = [sys.executable, "-m", "unhang"]
 DEADLINE_S = 150
 JOB_ENV = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 MARK = "TEST_JOB_MARK"
+# Where tests/install puts things. Taken at import, since some tests change HOME.
+TOOLS = Path(os.environ.get("UNHANG_TOOLS") or Path.home() / ".cache/unhang-test-tools")
 
 
 def free_port():

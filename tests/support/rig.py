@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.harness import UNHANG, torchrun
+from tests.support.harness import TOOLS, UNHANG, torchrun
 
 
 @dataclass(frozen=True)
@@ -13,8 +13,7 @@ class Rig:
 
     @classmethod
     def installed(cls):
-        tools = Path(os.environ.get("UNHANG_TOOLS") or Path.home() / ".cache/unhang-test-tools")
-        return cls(Path(os.environ.get("UNHANG_RIG") or tools / "rig").absolute())
+        return cls(Path(os.environ.get("UNHANG_RIG") or TOOLS / "rig").absolute())
 
     def is_built(self):
         return (self.home / "build/python").exists()  # The build writes it last.
