@@ -24,7 +24,7 @@ HANGS = [
     ("torchmetrics", "compute", 2, "collective-mismatch", [0], "sync_on_compute=False"),
     ("torchmetrics", "no_update", 3, "collective-mismatch", [1], "update()"),
     ("fsdp", "full_tensor", 3, "collective-mismatch", [0], "get_model_state_dict"),
-    ("fsdp", "uneven", 2, "collective-mismatch", [1], "as many batches"),
+    ("fsdp", "uneven", 2, "uneven-inputs", [1], "as many batches"),
 ]
 
 

@@ -618,7 +618,7 @@ def test_a_batch_that_does_not_fit_into_dev_shm(lab):
             "group = dist.new_group([1, 2])\nif me == 1:\n    dist.barrier(group)\ndist.barrier()",
             {"size": 3},
             "collective-mismatch",
-            [],
+            [1],
         ),
         (
             "if me == 1:\n    os.fork() or time.sleep(1000)\n    os.kill(os.getpid(), 9)\ndist.barrier()",
@@ -641,7 +641,7 @@ def test_a_batch_that_does_not_fit_into_dev_shm(lab):
         ),
     ],
     ids=[
-        "a tie within a subgroup",
+        "a subgroup that only one member calls",
         "a dead rank whose child keeps its sockets",
         "the same with multiprocessing",
         "an early return",

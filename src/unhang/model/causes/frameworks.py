@@ -154,6 +154,8 @@ FRAMEWORKS = (
             "parameters. Run the same modules, for as many batches, on every rank, in evaluation too. If "
             "only the parameters used differ, recent torch has "
             "model.set_reduce_scatter_unused_params(True).",
+            "uneven-inputs": "Give every rank as many batches, or stop all at the shortest rank's count. "
+            "A model under fully_shard has no join().",
         },
         (
             Trap(
