@@ -57,11 +57,14 @@ class Sampler:
         answers = self.agents.ask(asked, deep) if self.agents and asked else {}
         snapshot = Snapshot(clock=time.monotonic(), wall=time.time())
         snapshot.processes = self.read(pids, statuses)
+        missed = set(pids) - {process.pid for process in snapshot.processes}
+        snapshot.unread = sum(system.cpu_s(pid) is not None for pid in missed)
         for process in snapshot.processes:
             agent = answers.get(process.pid) or statuses.get(process.pid)
             if agent and agent.started > process.created - CLOCK_SLACK_S:
                 process.agent, process.forked = agent, process.forked or agent.forked
                 process.agent_silent = process.pid in asked and process.pid not in answers
+                process.closed_socket_bytes = agent.closed_socket_bytes
                 _merge(process, agent.threads)
                 agent.threads = []
             for thread in process.threads:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from unhang.diagnose.clocks import Clocks
 from unhang.diagnose.sampling import Pace, Sample, SampleSource
 from unhang.diagnose.teardown import SETTLE_S, TEARDOWN_S
+from unhang.gate import refusal
 from unhang.model.bundle import Bundle
 from unhang.model.live import Watch
 from unhang.model.report import Report
@@ -23,6 +24,7 @@ ALARMING = ("hung", "inconclusive")
 @dataclass(frozen=True)
 class Alarm:
     report: Report
+    stop_follows: bool = False  # Unless the next sample forbids it.
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Withdrawn:
 
 @dataclass(frozen=True)
 class Stop:
+    """Only ever given for a sample that has just passed the gate."""
+
     report: Report
 
 
@@ -75,6 +79,7 @@ class Monitor:
         self._failures_before_alarm = 0
         self._failed_at: float | None = None  # When the job began to die under the alarm.
         self._resumed_at: float | None = None  # When it seemed to get going again under the alarm.
+        self._stop_is_near = False  # The last sample called for a stop, and passed the gate.
 
     @property
     def has_resumed(self) -> bool:
@@ -96,7 +101,7 @@ class Monitor:
 
     def restart_clocks(self) -> None:
         self._clocks, self.seen = self._clocks.after_move(self._clock()), None
-        self.source.pace = Pace()
+        self.source.pace, self._stop_is_near = Pace(), False
 
     def note_move(self) -> None:
         self.moves += 1
@@ -147,31 +152,35 @@ class Monitor:
         clocks = self._clocks.after_glance(now, seen)
         clocks.stamp(now, watch)
         report = judge(sample.bundle)
-        if may_deepen and (self._is_news(report) or self._stop_event(report, watch) == Stop(report)):
+        if may_deepen and (self._is_news(report) or isinstance(self._stop_event(report, sample.bundle, watch), Stop)):
             return None
         self._clocks, self.seen = clocks, seen
         events = self._decide(report, sample, watch, seen)
-        alarmed = self.alarm is not None
-        deep = not seen.moving and (seen.wants_deep or (alarmed and seen.quiet))
-        self.source.pace = Pace(quiet=seen.quiet, deep=deep and self.policy.may_look_deep, alarmed=alarmed)
+        alarmed, soon = self.alarm is not None, self._stop_is_near
+        deep = self.policy.may_look_deep and not seen.moving and (seen.wants_deep or soon or (alarmed and seen.quiet))
+        self.source.pace = Pace(quiet=seen.quiet, deep=deep, soon=soon, alarmed=alarmed)
         return events
 
     def _decide(self, report: Report, sample: Sample, watch: Watch, seen: Glance) -> list[MonitorEvent]:
         events: list[MonitorEvent] = []
-        if self._is_news(report):
+        if is_news := self._is_news(report):
             key, failures = _key(report), self.source.failures
             report = self.policy.conclude(sample.bundle) if self.policy.conclude else report
             self.adopt(report)
             self._announced.add(key)
             self._failures_before_alarm = failures
-            events.append(Alarm(report))
         elif report.status not in ALARMING and not self.is_dying:
             if not seen.quiet:
                 self._note_resumed(self._clock())
             is_waiting = report.status == "busy" and any(row.waits_for_ranks for row in report.processes)
             if is_waiting and self.alarm is None:
                 events.append(LongWait(report, overdue=watch.still_s >= watch.stall_after_s))
-        if stop := self._stop_event(report, watch):
+        stop = self._stop_event(report, sample.bundle, watch)
+        # Announcing an alarm takes time, so the stop itself rests on a later look.
+        is_confirmed, self._stop_is_near = self._stop_is_near and not is_news, isinstance(stop, Stop)
+        if is_news:
+            events.append(Alarm(report, stop_follows=self._stop_is_near))
+        if stop and (is_confirmed or not self._stop_is_near):
             events.append(stop)
         return events
 
@@ -187,7 +196,7 @@ class Monitor:
         # A doubt has no cause to keep, so it gives way if the job outlives its teardown.
         return self.alarm.status != "hung" and self._clock() - self._failed_at >= TEARDOWN_S
 
-    def _stop_event(self, report: Report, watch: Watch) -> Stop | StopHeld | None:
+    def _stop_event(self, report: Report, evidence: Bundle, watch: Watch) -> Stop | StopHeld | None:
         hold = report.hold
         if self.alarm and self.is_dying:
             report = self.alarm
@@ -198,6 +207,7 @@ class Monitor:
             return None
         if not self.policy.force and any(finding.cause == "p2p-broken" for finding in report.findings):
             hold = "with broken peer-to-peer, that has frozen whole machines; --force stops it anyway"
+        hold = hold or refusal(evidence, self.policy.stop_after_s)
         return StopHeld(hold) if hold else Stop(report)
 
 

@@ -65,6 +65,8 @@ class Rounds:
         self._coordinator.send(NextRound(deep=pace.deep, quiet=pace.quiet, pause_s=pause_s))
 
     def _pause_s(self, judging_s: float) -> float:
+        if self.pace.soon:
+            return QUIET_PAUSE_S
         pause_s = QUIET_PAUSE_S if self.pace.quiet and not self.pace.alarmed else BUSY_PAUSE_S
         if self.pace.deep and self.last and self.last.bundle.watch:  # Every node samples for each of these.
             pause_s = max(pause_s, min(self.last.bundle.watch.quiet_s / 20, LONGEST_DEEP_PAUSE_S))

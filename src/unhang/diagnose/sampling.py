@@ -13,6 +13,7 @@ class Pace:
     quiet: bool = False  # Nobody who is awaited worked at the last sample.
     deep: bool = False  # Read the recorded calls too, which asks CUDA and takes torch's locks.
     at_once: bool = False  # A verdict waits for this sample.
+    soon: bool = False  # A stop waits for the next one, which must cover a new stretch of time.
     alarmed: bool = False
 
 

@@ -29,6 +29,7 @@ class Schedule:
         self._earlier_at = self._sampled_at = -math.inf  # The last two samples since the move.
         self._changed_at, self._sign_is_strong = now, False
         self._quiet_at: float | None = None
+        self._is_urgent = False
         self._cost_s, self._credit_s, self._credit_at = 0.0, MOST_CREDIT_S, now
 
     @property
@@ -63,6 +64,7 @@ class Schedule:
         self._credit_s, self._credit_at = max(self._credit(now) - self._cost_s, -RESERVE_S - 1), now
 
     def note_pace(self, now: float, pace: Pace) -> None:
+        self._is_urgent = pace.soon
         if not (pace.quiet or pace.deep):
             self._quiet_at = None
         elif self._quiet_at is None:
@@ -73,7 +75,7 @@ class Schedule:
         credit_s, last = self._credit(now), self._sampled_at
         if last == -math.inf:
             return self.suspicious_at if credit_s > 0 else self.unusual_at
-        if self._earlier_at == -math.inf:
+        if self._earlier_at == -math.inf or self._is_urgent:
             return last + PAIR_GAP_S
         if self._quiet_at is not None:
             is_new = now - self._quiet_at < NEW_QUIET_S and credit_s > -RESERVE_S

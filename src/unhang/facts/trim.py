@@ -60,9 +60,9 @@ def trim_for_sending(node: Node, world_size: int) -> Node:
 
 
 def _needed(processes: list[JobProcess]) -> list[JobProcess]:
-    """Nobody looks at the children of a rank that waits for its peers."""
-    helpers = [a for a in processes if a.rank is None and a.owner and not a.owner.wait.on_peers]
-    idle = [process for process in helpers if not process.work]
+    """Nobody looks at the idle children of a rank that waits for its peers."""
+    helpers = [each for each in processes if each.rank is None and each.owner]
+    idle = [each for each in helpers if not each.work and each.owner and not each.owner.wait.on_peers]
     kinds = Counter(process.wait.kind for process in idle)
     # The odd one out is the likeliest to be stuck.
     idle.sort(key=lambda process: (locate(process.main.frames) is None, kinds[process.wait.kind]))

@@ -107,11 +107,12 @@ class Agent(Record):
     env: dict[str, str] = {}  # Allow-listed, as the script has changed it.
     counters: dict[str, int] = {}  # "backward", "forward" (of DDP), "batches" (asked for) and "epochs".
     batches_drawn: int = 0  # Those that DataLoaders really gave.
+    closed_socket_bytes: int = 0
     nccl_progress: int = 0  # Grows as NCCL operations are enqueued and completed.
     nccl_open: bool | None = None  # Whether the watchdog's counters show unfinished work.
     gloo_open: bool | None = None
     moved: float = 0.0  # When it last got anywhere, by the node's wall clock.
-    uses: list[str] = []  # "ddp", "evaluating", "data_parallel", "optimizer", "cuda".
+    uses: list[str] = []  # "ddp", "evaluating", "data_parallel", "optimizer", "cuda", "compiled".
     forked: bool = False
     forked_from_threads: int = 0  # Other Python threads in the parent when it forked this process.
     groups: list[Group] = []
@@ -166,10 +167,14 @@ class Process(Record):
     cpu_s: float = 0.0
     reaped_cpu_s: float = 0.0
     io_bytes: int = 0  # Read and written, to any kind of descriptor but sockets.
+    logged_bytes: int = 0  # The part of that which went to log files.
+    closed_socket_bytes: int = 0  # Moved on connections that it has closed, as its agent tells.
     disk_bytes: int = 0
     major_faults: int = 0
     env: dict[str, str] = {}  # Allow-listed, as at its start.
     stdin_is_terminal: bool = False
+    stdin_pipe: str = ""
+    output_pipes: list[str] = []  # Where its standard output and error are pipes.
     has_torch: bool = False
     has_cuda: bool = False  # It has opened a GPU.
     nccl: Nccl | None = None  # The build that it has mapped.
@@ -219,6 +224,7 @@ class Snapshot(Record):
     clock: float  # Monotonic; comparable only within one node.
     wall: float = 0.0
     processes: list[Process] = []
+    unread: int = 0  # Living processes of the job that are not among those.
     locks: list[Lock] = []
     far_ends: dict[str, list[int]] = {}  # For a pipe or socket that is waited on, who else has it open.
     rendezvous: list[Rendezvous] = []

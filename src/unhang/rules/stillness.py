@@ -1,6 +1,7 @@
 """Whether a running job is still, and what that allows to be said or done."""
 
 from unhang.facts.job import Job, WaitKind, passes
+from unhang.gate import held_by_a_person
 from unhang.model.live import Watch
 from unhang.rules.hypothesis import Hypothesis, Settles
 
@@ -58,16 +59,8 @@ def only_a_person_is_awaited(job: Job, hypotheses: list[Hypothesis]) -> bool:
 
 def reason_to_hold(job: Job, hypotheses: list[Hypothesis]) -> str | None:
     """Why the job must not be stopped, whatever the verdict."""
-    live = job.live
-    if any(each.wait.kind is WaitKind.INPUT and each.wait.target == "terminal" for each in live.inside):
-        return "it is at a prompt on a terminal"
-    if any(each.now.traced and each.now.state == "t" for each in live.processes):
-        return "a debugger is attached"
-    if live.is_suspended:
-        return "it is suspended as a whole"
-    calls = (each.wait.thread.syscall for each in live.roots)
-    if any(call and call.name == "write" and call.fd in (1, 2) for call in calls):
-        return "it waits for whoever reads its output"
+    if held := held_by_a_person(job):
+        return held
     sure = (each for each in hypotheses if each.certain or each.cause == "fork-unsafe")
     uses_torch = any(process.now.has_torch for each in sure for process in each.blamed)
     return None if uses_torch or has_begun_work(job) else "it has not begun to use torch"

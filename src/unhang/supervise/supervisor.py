@@ -41,6 +41,7 @@ class Supervisor:
         self.monitor = Monitor(watcher, time.monotonic, self.policy)
         self.output_name = "the job's output"
         self._moves = 0
+        self._unshown: Report | None = None  # An alarm that was kept back for a stop.
         self._said: set[str] = set()
 
     def run(self) -> AttemptResult:
@@ -92,20 +93,29 @@ class Supervisor:
     def _act(self, events: list[MonitorEvent]) -> AttemptResult | None:
         for event in events:
             match event:
-                case Alarm(report):
+                case Alarm(report, stop_follows):
                     # A dying job prints pages, so a report that comes with a stop is shown after them.
-                    self._deliver(report, aloud=not any(isinstance(other, Stop) for other in events))
+                    self._unshown = report if stop_follows else None
+                    self._deliver(report, aloud=not stop_follows)
                 case Withdrawn(report):
+                    self._show_unshown()
                     self.attempt.note_withdrawn(report)
                     self.attempt.audience.tell("the job is moving again; the verdict above is withdrawn")
                     self._deliver(self.attempt.conclude(self._current_evidence()), aloud=False)
                 case LongWait():
                     self._mention_wait(event)
                 case StopHeld(reason):
-                    self._say_once(f"not stopping the job: {reason}")
+                    self._show_unshown()
+                    # Its figures change from sample to sample.
+                    self._say_once(f"not stopping the job: {reason}", key=reason.partition(" (")[0])
                 case Stop(report):
                     return self._stop(report)
         return None
+
+    def _show_unshown(self) -> None:
+        if self._unshown:
+            self.attempt.audience.deliver_aloud(self._unshown)
+        self._unshown = None
 
     def _current_evidence(self) -> Bundle:
         self.monitor.stamp(self.watcher.watch)
@@ -131,7 +141,7 @@ class Supervisor:
         attempt.bundle.job.exit_code = status = attempt.status
         monitor.poll()
         if self._was_ended_while_hung():
-            return AttemptResult(status, attempt.save_frozen(), attempt.bundle, aloud=False)
+            return AttemptResult(status, attempt.save_frozen(), attempt.bundle, self._unshown is not None)
         evidence = self.watcher.final_evidence()
         node.ended, node.exit_code = True, attempt.processes.process.returncode
         node.signalled = attempt.signals.ending

@@ -13,6 +13,7 @@ from unhang.collect.system import procfs, tcp
 from unhang.collect.system.cgroup import oom_kills
 from unhang.collect.system.portable import System
 from unhang.collect.system.procfs import link, listing, number, read, stat_fields
+from unhang.model.files import LOG_FILE
 from unhang.model.live import Process, Socket
 
 PF_FORKNOEXEC = 0x40
@@ -52,7 +53,7 @@ class Linux(System):
         found.io_bytes = sum(number(own, n) - number(agent, n) for n in ("rchar", "wchar"))
         found.disk_bytes = number(own, "read_bytes") - number(agent, "read_bytes")
         found.traced = number(read(f"{folder}/status"), "TracerPid") != 0
-        found.stdin_is_terminal = procfs.is_terminal(link(f"{folder}/fd/0"))
+        _add_streams(found)
         found.is_python = bool(
             re.search(r"python|pypy", os.path.basename(link(f"{folder}/exe")) or found.name)
         )
@@ -108,8 +109,8 @@ class Linux(System):
         except OSError:
             return None
         try:
-            # An open during the lease would send us SIGIO, which kills. SIGURG is ignored.
-            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+            # An open during the lease would send us SIGIO. SIGCHLD neither kills, nor is passed on.
+            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGCHLD)
             fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
         except BlockingIOError:
             return True
@@ -134,9 +135,8 @@ class Linux(System):
         for fd, target in _descriptors(pid):
             if target.endswith("/lock"):
                 info = read(f"/proc/{pid}/fdinfo/{fd}")
-                flags = re.search(r"flags:\s+([0-7]+)", info)
                 with suppress(OSError):
-                    if flags and not int(flags[1], 8) & os.O_ACCMODE and "lock:" not in info:
+                    if not _is_for_writing(info) and "lock:" not in info:
                         found += [target] if os.stat(target).st_size == 0 else []
         return found
 
@@ -157,6 +157,23 @@ class Linux(System):
         if scope == 1:
             return {"UNHANG_AGENT_TRACER": str(os.getpid())}
         return super().agent_settings() if scope else {}
+
+
+def _add_streams(process: Process) -> None:
+    targets = dict(_descriptors(process.pid))
+    stdin, outputs = targets.get("0", ""), {targets.get(fd, "") for fd in "12"}
+    process.stdin_is_terminal = procfs.is_terminal(stdin)
+    process.stdin_pipe = stdin if stdin.startswith("pipe:") else ""
+    process.output_pipes = sorted(target for target in outputs if target.startswith("pipe:"))
+    ours = {link(f"/proc/self/fd/{fd}") for fd in "12"}  # Counted already, as the job's output.
+    for fd in {target: fd for fd, target in targets.items() if LOG_FILE.search(target) and target not in ours}.values():
+        info = read(f"/proc/{process.pid}/fdinfo/{fd}")
+        process.logged_bytes += number(info, "pos") if _is_for_writing(info) else 0
+
+
+def _is_for_writing(fdinfo: str) -> bool:
+    flags = re.search(r"flags:\s+([0-7]+)", fdinfo)
+    return flags is None or bool(int(flags[1], 8) & os.O_ACCMODE)
 
 
 def _descriptors(pid: int) -> Iterator[tuple[str, str]]:

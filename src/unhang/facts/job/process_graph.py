@@ -95,24 +95,24 @@ class ProcessGraph:
             if process not in self.world_of or not self.world_of[process].unseen:
                 return []
             # Lightning's rank 0 starts the others itself, and they take longer to arrive than it does.
-            own = [p for p in process.descendants() if p.owner is process and not _is_telemetry(p)]
+            own = [p for p in process.descendants() if p.owner is process and not is_telemetry(p)]
             others = [*self._strangers(process), *own]
             return [each for each in others if not any(d.rank is not None for d in each.descendants())]
         if wait.on_peers or wait.kind is WaitKind.STOPPED:
             return []
         far = process.node.after.far_ends.get(wait.target, []) if process.node.after else []
         found = [neighbours[pid] for pid in far if pid in neighbours and pid != process.pid]
-        found += [child for child in process.children if not _is_telemetry(child)]
+        found += [child for child in process.children if not is_telemetry(child)]
         if wait.kind not in (WaitKind.CHILD, WaitKind.BATCH) and process.role != "outside":
             found += self._strangers(process)  # It may be waiting for a file that they will write.
         return found
 
     def _strangers(self, process: JobProcess) -> list[JobProcess]:
         others = (each for each in self._by_node[id(process.node)].values() if each is not process)
-        return [p for p in others if p.owner is None and p.role == "process" and not _is_telemetry(p)]
+        return [p for p in others if p.owner is None and p.role == "process" and not is_telemetry(p)]
 
 
-def _is_telemetry(process: JobProcess) -> bool:
+def is_telemetry(process: JobProcess) -> bool:
     if process.now.is_bookkeeper:
         return True
     # Only the program's own name counts: a training script may well take --wandb.

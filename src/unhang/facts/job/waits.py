@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from unhang.facts.job.calls import DESTROY, JOIN, NEW_GROUP
-from unhang.model.frames import Stack, locate, posix_path
+from unhang.model.frames import Stack, locate, posix_path, user_frame
 from unhang.model.live import Thread
 from unhang.model.report import Location
 
@@ -60,6 +60,12 @@ class Wait:
     @property
     def on_peers(self) -> bool:
         return self.kind in (WaitKind.IN_CALL, WaitKind.BEHIND_CALLS)
+
+    @property
+    def polls(self) -> bool:
+        """Whether the user's code is in a loop that only tests and sleeps."""
+        frame = user_frame(self.thread.frames)
+        return frame is not None and bool(frame.loop)
 
     @property
     def location(self) -> Location | None:

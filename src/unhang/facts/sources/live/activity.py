@@ -20,13 +20,19 @@ Endpoints = set[tuple[str, int]]
 def measure(processes: list[JobProcess]) -> None:
     ranks = [process for process in processes if process.rank is not None]
     endpoints = {socket.local for process in ranks for socket in process.now.sockets}
+    printed_to = {pipe for process in processes for pipe in process.now.output_pipes}
+    slow_readers = _readers_of_full_pipes(processes)
     for process in processes:
-        process.work = _work(process, endpoints)
+        # What tee or grep passes on is the work, or the chatter, of whoever wrote it.
+        is_filter = not process.now.is_python and process.now.stdin_pipe in printed_to
+        process.work = _work(process, endpoints, is_filter)
+        if process in slow_readers and process.wait.kind is not WaitKind.STOPPED and _gets_on(process):
+            process.work = process.work or "reading the job's output, slowly"
         is_helper = process.rank is None
         process.moves = _delivered_a_batch(process) if is_helper else _exchanges_data(process, endpoints)
 
 
-def _work(process: JobProcess, rank_endpoints: Endpoints) -> str | None:
+def _work(process: JobProcess, rank_endpoints: Endpoints, is_filter: bool) -> str | None:
     """What it is busy with, in words; None if it is idle."""
     now, earlier, seconds, wait = process.now, process.earlier, process.interval_s, process.wait
     if seconds <= 0 or wait.kind is WaitKind.STOPPED:
@@ -49,18 +55,41 @@ def _work(process: JobProcess, rank_endpoints: Endpoints) -> str | None:
     # Where the system does not tell of time spent waiting for a CPU, a stack that gets on must do.
     if process.main.wakes is None and used > 0 and not wait.spins and not process.kept_place(process.main):
         return "computing (slowly)"
-    if not wait.spins and (moved := _file_bytes(process)) / seconds >= BUSY_BYTES_PER_S:
+    if not (wait.spins or is_filter) and (moved := _file_bytes(process)) / seconds >= BUSY_BYTES_PER_S:
         return f"reading or writing ({_rate(moved / seconds)})"
     if now.major_faults > earlier.major_faults + 2 * seconds:
         return "reading (page faults)"
     outside = [s for s in now.sockets if s.remote not in rank_endpoints and not _is_rendezvous(process, s)]
-    moved = _socket_bytes(process, outside)
+    moved = _socket_bytes(process, outside) + max(now.closed_socket_bytes - earlier.closed_socket_bytes, 0)
     awaited = _socket_bytes(process, [s for s in outside if wait.target == f"socket:[{s.inode}]"])
-    if awaited or moved / seconds >= BUSY_BYTES_PER_S:
+    # A few bytes are only a heartbeat, unless the program itself gets on.
+    if awaited or (moved and process.now.is_python and _gets_on(process)) or moved / seconds >= BUSY_BYTES_PER_S:
         return f"using the network ({_rate(moved / seconds)})"
     if wait.kind is WaitKind.IO and wait.call == "read" and not wait.timed and _woke(process, wait.thread):
         return "reading, slowly"
     return None
+
+
+def _gets_on(process: JobProcess) -> bool:
+    """Whether a thread that keeps the process alive has run, and for more than a poll or a wait."""
+    idling = (WaitKind.EVENT, WaitKind.LOCK, WaitKind.BATCH, WaitKind.SERVE)
+    for wait in process.waits if process.role != "launcher" else ():
+        thread, earlier = wait.thread, process.before(wait.thread)
+        is_own = thread is process.main or thread.daemon is False
+        only_waits = wait.spins or wait.polls or wait.on_peers or wait.kind in idling
+        if is_own and not only_waits and earlier is not None and thread.wakes != earlier.wakes:
+            return True
+    return False
+
+
+def _readers_of_full_pipes(processes: list[JobProcess]) -> set[JobProcess]:
+    by_pid = {(id(process.node), process.pid): process for process in processes}
+    found = set()
+    for writer in (each for each in processes if each.wait.call == "write"):
+        far_ends = writer.node.after.far_ends if writer.node.after else {}
+        holders = filter(None, (by_pid.get((id(writer.node), pid)) for pid in far_ends.get(writer.wait.target, ())))
+        found |= {each for each in holders if each is not writer and writer.wait.target not in each.now.output_pipes}
+    return found
 
 
 def _exchanges_data(process: JobProcess, endpoints: Endpoints) -> bool:
@@ -126,6 +155,7 @@ def _file_bytes(process: JobProcess) -> int:
     if earlier is None or node.before is None or node.after is None:
         return 0
     printed = node.after.output_bytes - node.before.output_bytes  # Output is not progress.
+    printed += max(now.logged_bytes - earlier.logged_bytes, 0)
     return max(now.io_bytes - earlier.io_bytes - printed, now.disk_bytes - earlier.disk_bytes)
 
 

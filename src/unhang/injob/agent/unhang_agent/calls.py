@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
+from . import bound, recorder, state
 
-from . import recorder, state
+__builtins__ = bound.BUILTINS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def progress() -> dict[str, Any]:
         found[f"{backend}_open"] = any(enqueued != completed for enqueued, completed in groups)
         if backend == "nccl":
             found["nccl_progress"] = sum(max(count, 0) for group in groups for count in group)
-    if any(os.environ.get(name, "0") != "0" for name in BLOCKING_WAIT):  # No watchdog moves the counters.
+    if any(bound.getenv(name, "0") != "0" for name in BLOCKING_WAIT):  # No watchdog moves the counters.
         found.pop("nccl_open", None)
     return found
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import os
 import sys
 
-from . import stacks, state
+from . import bound, stacks, state
+from .bound import os
+from .patches import patch
+
+__builtins__ = bound.BUILTINS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,19 +57,23 @@ def note_exit() -> None:
 
 
 def watch_threads(threading: Any) -> None:
-    original = threading.excepthook
+    """threading.excepthook stays the program's own, to compare and to replace."""
+    make_invoker = threading._make_invoke_excepthook
 
-    @functools.wraps(original)
-    def excepthook(arguments: Any) -> None:
-        state.quietly(_note_thread_error, arguments)
-        original(arguments)
+    @patch(threading, "_make_invoke_excepthook")
+    def make_listening_invoker() -> Any:
+        invoke = make_invoker()
 
-    threading.excepthook = excepthook
+        def listen(thread: Any) -> None:
+            state.quietly(_note_thread_error, thread, sys.exc_info()[1])
+            invoke(thread)
+
+        return listen
 
 
-def _note_thread_error(arguments: Any) -> None:
-    if isinstance(arguments.exc_value, Exception):
-        error = {**stacks.error(arguments.exc_value), "thread": str(getattr(arguments.thread, "name", "?"))}
+def _note_thread_error(thread: Any, exception: BaseException | None) -> None:
+    if isinstance(exception, Exception):
+        error = {**stacks.error(exception), "thread": str(thread.name)}
         state.facts["thread_errors"] = [*state.facts.get("thread_errors", []), error][:MOST_THREAD_ERRORS]
 
 
@@ -75,19 +81,19 @@ def watch_formatting() -> None:
     """multiprocessing and mp.spawn hand a fatal error to traceback. Listening there adds no frame to it."""
     import traceback
 
-    def listen(original: Any) -> Any:
-        @functools.wraps(original)
+    def listen(name: str) -> None:
+        original = getattr(traceback, name)
+
+        @patch(traceback, name)
         def listener(*arguments: Any, **options: Any) -> Any:
             caller = sys._getframe(1).f_code
             if caller.co_name in ("_bootstrap", "_wrap") and "multiprocessing" in caller.co_filename:
                 state.quietly(note_fatal, sys.exc_info()[1])
             return original(*arguments, **options)
 
-        return listener
-
     for name in ("format_exc", "print_exc"):
         if not hasattr(getattr(traceback, name), "__wrapped__"):
-            setattr(traceback, name, listen(getattr(traceback, name)))
+            listen(name)
 
 
 class ReturnCode:
@@ -105,7 +111,7 @@ def watch_children(module: Any) -> None:
 
 def _note_child(pid: int | None, code: int) -> None:
     traces = (os.path.join(state.FOLDER, f"{pid}.{kind}") for kind in ("status", "gone"))
-    if code and isinstance(code, int) and any(map(os.path.exists, traces)):
+    if code and isinstance(code, int) and any(map(bound.exists, traces)):
         exits = [*state.facts.get("child_exits", {}).items(), (pid, code)]
         state.facts["child_exits"] = dict(exits[-MOST_CHILDREN:])
         state.publish()

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import os
 import sys
 
-from . import endings, service, state
+from . import endings, patches, service, sockets, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -58,6 +57,8 @@ def install() -> None:
     atexit.register(_at_exit)
     sys.meta_path.insert(0, imports)
     imports.after("torch", _on_torch)
+    imports.after("inspect", patches.sign)
+    imports.after("socket", sockets.watch)
     imports.after("threading", endings.watch_threads)
     imports.after("multiprocessing.process", _watch_bootstrap)
     for module in ("subprocess", "multiprocessing.popen_fork", "multiprocessing.popen_spawn_win32"):
@@ -93,7 +94,7 @@ def _watch_bootstrap(process: Any) -> None:
     """A child of multiprocessing bypasses sys.excepthook and, when forked, atexit too."""
     bootstrap = process.BaseProcess._bootstrap
 
-    @functools.wraps(bootstrap)
+    @patches.patch(process.BaseProcess, "_bootstrap")
     def _bootstrap(*arguments: Any, **options: Any) -> Any:
         state.quietly(endings.watch_formatting)
         if "torch" in state.readers or os.environ.get("UNHANG_AGENT_THREAD"):
@@ -102,8 +103,6 @@ def _watch_bootstrap(process: Any) -> None:
         if service.current.started:
             endings.note_exit()
         return code
-
-    process.BaseProcess._bootstrap = _bootstrap
 
 
 class Fork:

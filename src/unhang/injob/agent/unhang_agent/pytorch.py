@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
-import os
-import re
+import re as regular_expressions
 import sys
 import weakref
 from contextlib import suppress
 
-from . import recorder, stacks, state
+from . import bound, recorder, stacks, state
+from .bound import os
+from .patches import count_calls, patch
+
+__builtins__ = bound.BUILTINS
+re = bound.copy(regular_expressions)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,15 +22,17 @@ if TYPE_CHECKING:
 
 C10D = "torch.distributed.distributed_c10d"
 LIBRARIES = ("lightning", "pytorch_lightning", "accelerate", "transformers", "torchmetrics", "deepspeed")
-# Small functions that torch calls once for each event, and that torch.compile does not trace.
+# Small functions that torch calls once for each event, and that torch.compile does not trace. They are
+# private where they can be, since a counter is no `function` to whoever inspects a class.
 COUNTED = (
     ("backward", "torch.autograd", "_make_grads"),
     ("forward", "torch.distributed", "Reducer.prepare_for_backward"),
     ("batches", "torch.utils.data.dataloader", "_SingleProcessDataLoaderIter._next_data"),
     ("batches", "torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter._next_data"),
-    ("epochs", "torch.utils.data.dataloader", "DataLoader.__iter__"),
-    ("data_parallel", "torch.nn", "DataParallel.__init__"),
-    ("optimizer", "torch.optim", "Optimizer.__init__"),
+    ("epochs", "torch.utils.data.dataloader", "_SingleProcessDataLoaderIter.__init__"),
+    ("epochs", "torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter._reset"),
+    ("data_parallel", "torch.nn.parallel.data_parallel", "_check_balance"),
+    ("optimizer", "torch.optim", "Optimizer._patch_step_function"),
     ("capture_begin", "torch.cuda", "CUDAGraph.capture_begin"),
     ("capture_end", "torch.cuda", "CUDAGraph.capture_end"),
 )
@@ -64,12 +70,8 @@ def _count(name: str, module: str, path: str) -> None:
     owner = functools.reduce(
         lambda parent, child: getattr(parent, child, None), owners, sys.modules.get(module)
     )
-    if function := getattr(owner, attribute, None):
-        # With no cache, lru_cache is a call counter written in C: it adds no frame to a traceback,
-        # gives torch.compile nothing to trace, and keeps no argument alive.
-        counter = functools.lru_cache(maxsize=0)(function)
-        setattr(owner, attribute, counter)
-        _counters.append((name, counter))
+    if hasattr(owner, attribute):
+        _counters.append((name, count_calls(owner, attribute)))
 
 
 class Yielded:
@@ -91,15 +93,15 @@ def _count_batches_drawn() -> None:
 def _follow_default_group(c10d: Any) -> None:
     update = c10d._update_default_pg
 
-    def _update_default_pg(group: Any) -> None:
+    @patch(c10d, "_update_default_pg")
+    def _update_default_pg(pg: Any) -> None:
         state.quietly(groups)  # The last counts, before the groups are destroyed.
-        update(group)
-        if group is not None:
+        update(pg)
+        if pg is not None:
             state.quietly(note_joining, stacks.outward(sys._getframe()))
-            state.quietly(_note_joined, group)
+            state.quietly(_note_joined, pg)
         state.publish()  # At once: the process may be dead before the next tick.
 
-    c10d._update_default_pg = _update_default_pg
     state.readers["groups"] = groups
 
 
@@ -111,13 +113,11 @@ def _follow_ddp() -> None:
     joinable = sys.modules["torch.distributed.algorithms.join"].Joinable
     initialise = joinable.__init__
 
-    @functools.wraps(initialise)
+    @patch(joinable, "__init__")
     def remember(self: Any) -> None:
         initialise(self)
         _joinables[:] = [reference for reference in _joinables if reference() is not None]
         state.quietly(lambda: _joinables.append(weakref.ref(self)))
-
-    joinable.__init__ = remember
 
 
 def note_joining(frames: Iterable[FrameType]) -> None:
@@ -129,12 +129,12 @@ def note_joining(frames: Iterable[FrameType]) -> None:
         url = str(values.get("init_method") or "env://")
         for field, variable in (("rank", "RANK"), ("world_size", "WORLD_SIZE")):
             in_url = re.search(rf"[?&]{field}=(\d+)", url)
-            for value in (values.get(field), in_url and in_url.group(1), os.environ.get(variable)):
+            for value in (values.get(field), in_url and in_url.group(1), bound.getenv(variable)):
                 if str(value).isdigit():
                     state.facts[field] = int(str(value))
                     break
         if url.startswith("env://"):
-            url = f"{os.environ.get('MASTER_ADDR', '')}:{os.environ.get('MASTER_PORT', '')}"
+            url = f"{bound.getenv('MASTER_ADDR', '')}:{bound.getenv('MASTER_PORT', '')}"
         if not values.get("store") or values.get("init_method"):
             state.facts["rendezvous"] = url.split("?")[0].replace("tcp://", "", 1)
 
@@ -203,6 +203,8 @@ def uses() -> list[str]:
         used.append("evaluating")
     if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
         used.append("cuda")
+    if getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).get("stats", {}).get("unique_graphs"):
+        used.append("compiled")
     return used
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import sys
 
-from . import state
+from . import bound, state
+from .bound import os
+
+__builtins__ = bound.BUILTINS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,11 +23,11 @@ def switch_on(release: tuple[int, ...]) -> None:
     name = OLD_SIZE if release < (2, 8) else SIZE  # Later releases warn about the old name.
     if release < (2, 11) and not {name, OLD_SIZE} & os.environ.keys():
         # Past os.environ, so that a launcher does not hand it on as the user's choice.
-        os.putenv(name, os.environ.get(SIZE, ENTRIES))
+        os.putenv(name, bound.getenv(SIZE, ENTRIES))
 
 
 def is_off(backend: str) -> bool:
-    return not _binding(backend) or os.environ.get(SIZE, os.environ.get(OLD_SIZE)) == "0"
+    return not _binding(backend) or bound.getenv(SIZE, bound.getenv(OLD_SIZE)) == "0"
 
 
 def _binding(backend: str, suffix: str = "") -> Any:
@@ -35,12 +37,10 @@ def _binding(backend: str, suffix: str = "") -> Any:
 
 def counters(backend: str) -> list[tuple[int, int]] | None:
     """Each group's last call enqueued and completed. Reading them asks CUDA nothing and takes no lock."""
-    import json
-
     dump = _binding(backend, "_json")
     if dump is None or is_off(backend):
         return None
-    groups = json.loads(dump(False, False)).get("pg_status", {}).values()
+    groups = bound.json().loads(dump(False, False)).get("pg_status", {}).values()
     return [(int(row["last_enqueued_collective"]), int(row["last_completed_collective"])) for row in groups]
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
 import time
+
+from . import work
+from .patches import patch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,11 +24,9 @@ _claims: dict[tuple[int, str], str] = {}  # Folders by pid, since a forked child
 
 def install(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
     wanted = os.environ.get("UNHANG_REPAIRS", "").split(",")
-    # Once the job trains, nobody reads these, and loader workers would write them by the thousand.
-    early = not os.path.exists(os.path.join(os.environ.get("UNHANG_REPAIR_NOTES", ""), "job.stepped"))
+    early = work.is_early()
     if "steps" in wanted and early:
-        _note("watched", "")
-        after_import("torch", _note_first_step)
+        work.install(after_import)
     if "extension-folders" in wanted:
         after_import("torch.utils.cpp_extension", _own_extension_folder)
     if "triton-folders" in wanted:
@@ -37,53 +37,11 @@ def install(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
         after_import("torch", _note_nccl)
 
 
-def _note(kind: str, text: str, about: str = "") -> None:
-    """Tell the supervisor, by a file that appears whole."""
-    path = os.path.join(os.environ.get("UNHANG_REPAIR_NOTES", ""), f"{about or os.getpid()}.{kind}")
-    if os.path.isabs(path):
-        with contextlib.suppress(OSError):
-            partial = f"{path}.{os.getpid()}.tmp"
-            with open(partial, "w", encoding="utf-8", errors="replace") as file:
-                file.write(text)
-            os.replace(partial, path)
-
-
-def _note_first_step(torch: Any) -> None:
-    """Written before any weight changes, so it is there however the process ends. Then the hook goes."""
-    construct = torch.optim.Optimizer.__init__
-    is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
-    stepped = False
-
-    def watch(kind: Any) -> None:
-        usual = kind.step
-
-        @functools.wraps(usual)
-        def step(*args: Any, **kwargs: Any) -> Any:
-            nonlocal stepped
-            if not stepped and not is_compiling():
-                stepped = True
-                _note("stepped", "", about="job")
-                if kind.step is step:
-                    kind.step = usual
-            return usual(*args, **kwargs)
-
-        step.unhang_watches = True  # type: ignore[attr-defined]
-        kind.step = step
-
-    @functools.wraps(construct)
-    def construct_and_watch(self: Any, *args: Any, **kwargs: Any) -> None:
-        construct(self, *args, **kwargs)
-        if not stepped and not hasattr(type(self).step, "unhang_watches"):
-            watch(type(self))
-
-    torch.optim.Optimizer.__init__ = construct_and_watch
-
-
 def _own_extension_folder(cpp_extension: Any) -> None:
     """Chosen when the process first builds: mp.spawn sets no variable that would tell the rank."""
     usual = cpp_extension._get_build_directory
 
-    @functools.wraps(usual)
+    @patch(cpp_extension, "_get_build_directory")
     def own(name: str, *args: Any, **kwargs: Any) -> Any:
         try:
             folder = os.path.join(_claim("e"), name)
@@ -92,20 +50,16 @@ def _own_extension_folder(cpp_extension: Any) -> None:
             return usual(name, *args, **kwargs)
         return folder
 
-    cpp_extension._get_build_directory = own
-
 
 def _own_triton_cache(c10d: Any) -> None:
     """Set in ranks only, so that a rank's compile workers go on sharing its cache."""
     usual = c10d.init_process_group
 
-    @functools.wraps(usual)
+    @patch(c10d, "init_process_group")
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
         with contextlib.suppress(OSError):
             os.environ["TRITON_CACHE_DIR"] = _claim("t")
         return usual(*args, **kwargs)
-
-    c10d.init_process_group = init_process_group
 
 
 def _claim(kind: str) -> str:
@@ -148,7 +102,7 @@ def _lock(path: str) -> bool:
 def _note_nccl(torch: Any) -> None:
     with open("/proc/self/maps", errors="replace") as maps:
         paths = {line.split(None, 5)[-1].strip() for line in maps if "/libnccl.so" in line}
-    _note("maps", "\n".join(sorted(paths)))
+    work.note("maps", "\n".join(sorted(paths)))
 
 
 def _guard_one_gpu(torch: Any) -> None:
@@ -165,8 +119,10 @@ def _guard_one_gpu(torch: Any) -> None:
             time.sleep(GUARD_POLL_S)
             check()
 
-    def checked(usual: Any) -> Any:
-        @functools.wraps(usual)
+    def checked(owner: Any, name: str) -> Any:
+        usual = getattr(owner, name)
+
+        @patch(owner, name)
         def call(*args: Any, **kwargs: Any) -> Any:
             check()
             return usual(*args, **kwargs)
@@ -174,11 +130,11 @@ def _guard_one_gpu(torch: Any) -> None:
         return call
 
     # No gradient is taken and nothing is saved after such a copy. The thread is for jobs that do neither.
-    torch.autograd.backward = checked(torch.autograd.backward)
-    torch.save = torch.serialization.save = checked(torch.serialization.save)
+    checked(torch.autograd, "backward")
+    torch.save = checked(torch.serialization, "save")
     construct = torch.nn.DataParallel.__init__
 
-    @functools.wraps(construct)
+    @patch(torch.nn.DataParallel, "__init__")
     def data_parallel(self: Any, *args: Any, **kwargs: Any) -> None:
         construct(self, *args, **kwargs)
         if len(self.device_ids) != 1:  # It copies nothing before its first forward pass.
@@ -191,7 +147,6 @@ def _guard_one_gpu(torch: Any) -> None:
             watching.add(os.getpid())
             threading.Thread(target=watch, name="unhang-guard", daemon=True).start()
 
-    torch.nn.DataParallel.__init__ = data_parallel
     torch.cuda._lazy_call(start_watching)  # When CUDA starts, which a launcher's never does.
 
 
@@ -214,6 +169,6 @@ def _halt(what: str) -> None:
     where = ""
     if frame and not frame.f_code.co_filename.endswith("threading.py"):
         where = f" at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-    _note("halt", f"process {os.getpid()} {what}{where}")
+    work.note("halt", f"process {os.getpid()} {what}{where}")
     time.sleep(STOP_WAIT_S)
     os._exit(STOPPED)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import _thread
-import os
 import sys
-from _thread import allocate_lock, get_ident, start_new_thread  # Bound now, before gevent can swap them.
-from time import monotonic, sleep
+from _thread import allocate_lock, get_ident, get_native_id, start_new_thread  # Before gevent swaps them.
 
-from . import endings, stacks, state
+from . import bound, endings, stacks, state
+from .bound import os, time
+
+__builtins__ = bound.BUILTINS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Service:
             return
         self.started = True
         # Imported here, so that the thread never holds an import lock that a fork would copy.
-        import json  # noqa: F401
+        bound.json()
         import signal
 
         from . import calls, pytorch  # noqa: F401
@@ -56,23 +56,23 @@ class Service:
         self.working.acquire(timeout=MOST_WAIT_S)
 
     def _serve(self) -> None:
-        state.facts["thread_tid"] = _thread.get_native_id()
+        state.facts["thread_tid"] = get_native_id()
         due = 0.0
         while not self.stopped:
-            publish = monotonic() >= due
-            due = monotonic() + 1.5 * TICK_S if publish else due
+            publish = time.monotonic() >= due
+            due = time.monotonic() + 1.5 * TICK_S if publish else due
             with self.working:
                 if self.stopped or state.quietly(self._tick, publish) is False:
                     return
             self.asked_ticks = max(self.asked_ticks - 1, 0)
-            sleep(ASKED_TICK_S if self.asked_ticks else TICK_S)
+            time.sleep(ASKED_TICK_S if self.asked_ticks else TICK_S)
 
     def _tick(self, publish: bool) -> bool:
         try:
-            with open(os.path.join(state.FOLDER, "request"), "rb", buffering=0) as file:
+            with open(f"{state.FOLDER}{os.sep}request", "rb", buffering=0) as file:
                 request = file.read().decode()
         except FileNotFoundError:
-            return os.path.isdir(state.FOLDER)  # Once unhang has gone, so does its agent.
+            return bound.exists(state.FOLDER)  # Once unhang has gone, so does its agent.
         asked = bool(request) and request != self.answered
         if publish or asked:
             self._look_around()
@@ -88,7 +88,7 @@ class Service:
     def _look_around(self) -> None:
         from . import pytorch
 
-        top = sys._current_frames().get(self.main_ident)
+        top = bound.current_frames().get(self.main_ident)
         if "torch" in state.readers and not state.facts.get("joined"):
             pytorch.note_joining(stacks.outward(top))
         if getattr(sys, "last_value", None) is not None and endings.is_shutting_down(top):
@@ -112,7 +112,7 @@ class Service:
 
 def _allow_tracing() -> None:
     """Under Yama, let the supervisor's py-spy read this process. The grant does not survive a fork."""
-    if tracer := os.environ.get("UNHANG_AGENT_TRACER"):
+    if tracer := bound.getenv("UNHANG_AGENT_TRACER"):
         import ctypes
 
         pr_set_ptracer = 0x59616D61

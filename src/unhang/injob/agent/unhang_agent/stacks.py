@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import time
+
+from . import bound
+from .bound import os, time
+
+__builtins__ = bound.BUILTINS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -50,9 +53,9 @@ def _locals(frame: FrameType) -> dict[str, str]:
     found = {name: str(values[name]) for name in NUMBERS if type(values.get(name)) in (int, float)}
     owner, file = values.get("self"), frame.f_code.co_filename
     if file.endswith("file_baton.py") and hasattr(owner, "lock_file_path"):
-        found["lock"] = os.path.abspath(owner.lock_file_path)  # type: ignore[union-attr]
+        found["lock"] = _absolute(owner.lock_file_path)  # type: ignore[union-attr]
     elif "filelock" in file and isinstance(values.get("lock_filename"), str):
-        found["lock"] = os.path.abspath(values["lock_filename"])
+        found["lock"] = _absolute(values["lock_filename"])
         if hasattr(values.get("wait"), "timeout"):
             found["timeout"] = str(values["wait"].timeout)
     elif file.endswith("dataloader.py") and frame.f_code.co_name == "_next_data":
@@ -68,6 +71,10 @@ def _locals(frame: FrameType) -> dict[str, str]:
         if name is not None:
             found["group"] = str(name)
     return found
+
+
+def _absolute(path: str) -> str:
+    return os.path.normpath(os.path.join(os.getcwd(), path))
 
 
 def error(exception: BaseException, with_text: bool = True) -> dict[str, Any]:
@@ -88,9 +95,9 @@ def error(exception: BaseException, with_text: bool = True) -> dict[str, Any]:
 
 def threads(main_ident: int, own_ident: int) -> list[dict[str, Any]]:
     known = dict(getattr(sys.modules.get("threading"), "_active", {}))
-    handling: dict[int, Any] = getattr(sys, "_current_exceptions", dict)()
+    handling: dict[int, Any] = bound.current_exceptions()
     described: list[dict[str, Any]] = []
-    for ident, frame in list(sys._current_frames().items()):
+    for ident, frame in list(bound.current_frames().items()):
         if ident == own_ident or (len(described) >= MOST_THREADS and ident != main_ident):
             continue
         entry: dict[str, Any] = {"is_main": ident == main_ident}

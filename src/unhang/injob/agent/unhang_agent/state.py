@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import time
 
-TYPE_CHECKING = False  # Importing typing would slow the start of every process.
+from . import bound
+from .bound import os, time
+
+__builtins__ = bound.BUILTINS
+
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-FOLDER = os.environ.get("UNHANG_AGENT_DIR", "")
+FOLDER = bound.getenv("UNHANG_AGENT_DIR", "")
+NOTES = bound.getenv("UNHANG_REPAIR_NOTES", "")
 MOST_PROBLEMS = 5
 # The supervisor applies its own, stricter list before it saves anything.
 ENV_PREFIXES = (
@@ -49,25 +53,26 @@ def message() -> dict[str, Any]:
 
 
 def environment() -> dict[str, str]:
-    return {name: os.environ.get(name, "") for name in list(os.environ) if name.startswith(ENV_PREFIXES)}
+    return {name: bound.getenv(name, "") for name in list(os.environ) if name.startswith(ENV_PREFIXES)}
 
 
 def write(kind: str, content: dict[str, Any]) -> None:
-    import json
-
-    text = json.dumps({**content, "written": time.time()}, ensure_ascii=False)
+    text = bound.json().dumps({**content, "written": time.time()}, ensure_ascii=False)
     write_file(kind, text.encode("utf-8", "replace"))
 
 
 def write_file(kind: str, data: bytes) -> bool:
-    path = os.path.join(FOLDER, f"{os.getpid()}.{kind}")
-    partial = f"{path}.{time.monotonic_ns()}.tmp"
+    return write_whole(f"{FOLDER}{os.sep}{os.getpid()}.{kind}", data)
+
+
+def write_whole(path: str, data: bytes) -> bool:
+    partial = f"{path}.{os.getpid()}.{time.monotonic_ns()}.tmp"
     try:
         with open(partial, "wb") as file:
             file.write(data)
         _replace(partial, path)
     except OSError:  # A full disk, or the supervisor has gone.
-        if os.path.exists(partial):
+        if bound.exists(partial):
             os.unlink(partial)
         return False
     return True
