@@ -25,6 +25,7 @@ def private_state(tmp_path_factory, monkeypatch):
     """Keep tests away from the user's bundles and caches."""
     for name in [name for name in os.environ if name.startswith("UNHANG_") and name not in TEST_SETTINGS]:
         monkeypatch.delenv(name)
+    monkeypatch.setattr("unhang.model.secrets._known", [])
     home = tmp_path_factory.mktemp("state")
     monkeypatch.setenv("UNHANG_STATE_DIR", str(home / "state"))
     monkeypatch.setenv("UNHANG_CACHE_DIR", str(home / "cache"))

@@ -1,3 +1,4 @@
+import json
 import string
 
 import pytest
@@ -25,6 +26,64 @@ FORMS = [
 def test_a_secret_goes_whatever_surrounds_it(secret, before, after):
     for form in FORMS:
         assert secret not in redact_text(f"{before}\n{form.format(secret)}\n{after}"), form
+
+
+NAMES = [
+    "hub_token",
+    "wandb_api_key",
+    "secret_key",
+    "HF_TOKEN",
+    "password",
+    "logger.comet.api-key",
+    "API_KEY_2",
+]
+LAYOUTS = [
+    *(
+        "{0}     : {1}",
+        "  {0} ........ {1}",
+        "{0} = {1}",
+        "{0}\t{1}",
+        "{0}      {1}",
+        "{0} -> {1}",
+        "{0}: str = '{1}'",
+    ),
+    *("| {0} | {1} |", "│ {0}    │ {1}   │", "│\x1b[36m \x1b[0m\x1b[36m{0}\x1b[0m │ \x1b[35m{1}\x1b[0m │"),
+    *("('{0}', '{1}')", '{{"{0}": "{1}"}}', "Namespace({0}='{1}', lr=0.1)", "{0}:\n  value: {1}"),
+]
+WRAPPERS = [str, json.dumps, lambda text: json.dumps({"args": json.dumps(text)})]
+passwords = st.text(string.ascii_letters + string.digits + "!@#$%^&*+/_", min_size=6, max_size=40)
+
+
+@given(st.sampled_from(NAMES), passwords.map("Zq{}9".format))
+def test_a_secret_goes_in_each_layout_that_training_code_prints(name, secret):
+    for layout in LAYOUTS:
+        for wrap in WRAPPERS if layout.isprintable() and layout.isascii() else [str]:
+            shown = redact_text(f"[rank0]: {wrap(layout.format(name, secret))}\nlr 0.125")
+            assert secret[:4] not in shown and secret[-4:] not in shown, shown
+            assert name in shown and shown.endswith("\nlr 0.125")
+
+
+@pytest.mark.parametrize(
+    "tell",
+    [
+        lambda value: allowed_env({"MY_SERVICE_TOKEN": value}),
+        lambda value: redact_argv(["a.py", "--api-key", value]),
+        lambda value: redact_argv(["a.py", f"logger.password={value}"]),
+        lambda value: redact_argv(["sh", "-c", f"HF_TOKEN={value} python a.py"]),
+    ],
+)
+def test_the_jobs_own_secret_goes_without_its_name(tell):
+    assert redact_text("401 for Tr0ub4dor") == "401 for Tr0ub4dor"
+    tell("Tr0ub4dor")
+    assert redact_text("401 for Tr0ub4dor") == "401 for <redacted>"
+
+
+def test_a_plain_word_that_was_given_as_a_secret_takes_no_text_with_it():
+    redact_argv(
+        ["a.py", "--token", "timeout", "--sort-key", "Sequence_Length", "--pad-token", "<|endoftext|>"]
+    )
+    text = "timeout on Sequence_Length with pad_token='<|endoftext|>'"
+    assert redact_text(text) == text
 
 
 @given(any_text, st.sampled_from(FORMS), any_text)

@@ -9,6 +9,7 @@ from typing import NoReturn
 import click
 
 from unhang.cli.option_defaults import SHELLS, add_variables, complaint, print_completion
+from unhang.model import faults
 from unhang.model.errors import InputError
 from unhang.model.version import __version__
 
@@ -73,6 +74,7 @@ def main() -> NoReturn:
 def _dispatch() -> int:
     # Under run, 2 could be the job's own status.
     bad_usage = OWN_FAULT if sys.argv[1:2] == ["run"] else 2
+    faults.show_with(_say)
     try:
         return int(unhang.main(prog_name="unhang", standalone_mode=False, windows_expand_args=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -88,11 +90,7 @@ def _dispatch() -> int:
     except (click.Abort, KeyboardInterrupt):
         return 130
     except Exception as error:
-        if os.environ.get("UNHANG_DEBUG"):
-            import traceback
-
-            traceback.print_exc()
-        _say(f"internal error: {error!r}. Please report it; UNHANG_DEBUG=1 shows where.")
+        faults.fault("the command", error)
         return OWN_FAULT
 
 

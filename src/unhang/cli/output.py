@@ -14,6 +14,7 @@ import click
 
 from unhang.collect.files import is_special, write_atomically
 from unhang.model.errors import InputError
+from unhang.model.faults import unreadable
 from unhang.model.report import Report
 from unhang.report.text import inert
 
@@ -63,7 +64,8 @@ class Outputs:
                 else:
                     write_atomically(Path(name), data)
             except Exception as error:
-                say(f"--{kind} {name}: not written: {getattr(error, 'strerror', None) or repr(error)}")
+                reason = getattr(error, "strerror", None) or unreadable(f"--{kind}", error).reason
+                say(f"--{kind} {name}: not written: {reason}")
                 written = False
         return written
 

@@ -13,6 +13,7 @@ from unhang.cluster.messages import Answer, Heartbeat, SharedVerdict, is_part
 from unhang.cluster.placement import Placement
 from unhang.cluster.store import Store
 from unhang.model.cluster import Member
+from unhang.model.faults import unreadable
 
 STORE_TIMEOUT_S = 10.0
 RETRY_S = 5.0
@@ -112,7 +113,7 @@ class Coordinator:
                     self._exchange.leave()
                 self._error = ""
             except Exception as error:
-                self._error = (error.strerror or str(error)) if isinstance(error, OSError) else repr(error)
+                self._error = getattr(error, "strerror", None) or unreadable("shared folder", error).reason
             if leaving:
                 return
             self._wake.wait(RETRY_S if self._error else self._exchange.interval_s)

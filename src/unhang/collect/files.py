@@ -2,16 +2,59 @@
 
 import os
 import stat
+import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
+
+from unhang.collect.bounded import within
+
+HOME_TIMEOUT_S = 5
 
 
 def state_dir() -> Path:
     """Bundles and journals."""
+    return _own_folder("state", lambda dirs: dirs.user_state_dir)
+
+
+def cache_dir() -> Path:
+    """Build folders and downloaded libraries. Kept short, since Windows limits a path to 260 characters."""
+    return _own_folder("cache", lambda dirs: dirs.user_cache_dir).absolute()
+
+
+def _own_folder(kind: str, usual: Callable[[Any], str]) -> Path:
+    """The one that the user chose; else the usual one, if there is a home that can be written."""
     import platformdirs
 
-    return Path(os.environ.get("UNHANG_STATE_DIR") or platformdirs.user_state_dir("unhang", appauthor=False))
+    if chosen := os.environ.get(f"UNHANG_{kind.upper()}_DIR"):
+        return Path(chosen)
+    with suppress(RuntimeError, KeyError, OSError):
+        path = Path(usual(platformdirs.PlatformDirs("unhang", appauthor=False, opinion=False)))
+        if path.is_absolute() and within(HOME_TIMEOUT_S, lambda: _can_be_made(path)):
+            return path
+    return _private_temporary_folder() / kind
+
+
+def _can_be_made(path: Path) -> bool:
+    return os.access(next(each for each in (path, *path.parents) if each.exists()), os.W_OK)
+
+
+@cache
+def _private_temporary_folder() -> Path:
+    """The same for each run of one user, unless somebody else has taken its name."""
+    import tempfile
+
+    user = os.getuid() if sys.platform != "win32" else 0
+    with suppress(OSError):
+        path = Path(tempfile.gettempdir(), f"unhang.{user}")
+        path.mkdir(mode=0o700, exist_ok=True)
+        status = path.lstat()
+        is_ours = stat.S_ISDIR(status.st_mode) and status.st_uid == user and not status.st_mode & 0o077
+        return path if is_ours else Path(tempfile.mkdtemp(prefix=f"{path.name}."))
+    return Path(os.devnull)  # Whoever writes there fails, and names the variable to set.
 
 
 def injob_path(*parts: str) -> Path:

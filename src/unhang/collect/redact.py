@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from unhang.model.secrets import HIDDEN, SECRET_NAME, printable, redact_text
+from unhang.model.secrets import HIDDEN, SECRET_NAME, learn, learn_from, printable, redact_text
 
-__all__ = ["HIDDEN", "allowed_env", "printable", "redact_argv", "redact_text"]
+__all__ = ["HIDDEN", "allowed_env", "learn_secrets", "printable", "redact_argv", "redact_text"]
 
 ENV_NAMES = frozenset(
     {
@@ -20,20 +20,30 @@ ENV_PREFIXES = ("NCCL_", "GLOO_", "CUDA_", "TORCH_", "TORCHELASTIC_", "PYTORCH_"
 
 
 def redact_argv(argv: Sequence[str]) -> list[str]:
+    """It also learns the secrets that it finds, so that they are hidden where the job prints them."""
     redacted = []
     for previous, argument in zip(["", *argv], argv, strict=False):
-        name, equals, _ = argument.partition("=")
+        name, equals, value = argument.partition("=")
+        if " " in argument:
+            learn_from(argument)
         takes_secret = previous.startswith("-") and "=" not in previous and SECRET_NAME.search(previous)
         if takes_secret and not argument.startswith("--"):
-            redacted.append(HIDDEN)
+            learn(previous, argument)
+            argument = HIDDEN
         elif equals and " " not in name and SECRET_NAME.search(name):
-            redacted.append(f"{redact_text(name)}={HIDDEN}")
-        else:
-            redacted.append(redact_text(argument))
-    return redacted
+            learn(name, value)
+            argument = f"{name}={HIDDEN}"
+        redacted.append(argument)
+    return [redact_text(argument) for argument in redacted]
+
+
+def learn_secrets(env: Mapping[str, str]) -> None:
+    for name, value in env.items():
+        learn(name, value)
 
 
 def allowed_env(env: Mapping[str, str]) -> dict[str, str]:
+    learn_secrets(env)
     return {
         printable(name): redact_text(value)
         for name, value in env.items()

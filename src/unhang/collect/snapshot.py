@@ -14,6 +14,7 @@ from unhang.collect import pyspy, source, spinning
 from unhang.collect.agents import Agents
 from unhang.collect.bounded import within
 from unhang.collect.system import ptrace, system
+from unhang.model.faults import unreadable
 from unhang.model.frames import polled_work
 from unhang.model.live import Agent, Process, Snapshot, Thread
 from unhang.model.report import Unavailable
@@ -45,7 +46,7 @@ class Sampler:
             return None
 
     def note(self, name: str, error: Exception) -> None:
-        self.unavailable[name] = Unavailable(name, str(error) if isinstance(error, OSError) else repr(error))
+        self.unavailable[name] = unreadable(name, error)
 
     def take(self, pids: list[int], deep: bool = False) -> Snapshot:
         self.unavailable.clear()
@@ -113,8 +114,7 @@ class Sampler:
             return []
         except Exception as error:
             if system.cpu_s(process.pid) is not None:
-                reason = str(error) if isinstance(error, pyspy.StacksError) else repr(error)
-                self.unavailable["py-spy"] = Unavailable("py-spy", reason)
+                self.note("py-spy", OSError(str(error)) if isinstance(error, pyspy.StacksError) else error)
             return []
 
 

@@ -152,12 +152,18 @@ class Monitor:
         clocks = self._clocks.after_glance(now, seen)
         clocks.stamp(now, watch)
         report = judge(sample.bundle)
-        if may_deepen and (self._is_news(report) or isinstance(self._stop_event(report, sample.bundle, watch), Stop)):
+        if may_deepen and (
+            self._is_news(report) or isinstance(self._stop_event(report, sample.bundle, watch), Stop)
+        ):
             return None
         self._clocks, self.seen = clocks, seen
         events = self._decide(report, sample, watch, seen)
         alarmed, soon = self.alarm is not None, self._stop_is_near
-        deep = self.policy.may_look_deep and not seen.moving and (seen.wants_deep or soon or (alarmed and seen.quiet))
+        deep = (
+            self.policy.may_look_deep
+            and not seen.moving
+            and (seen.wants_deep or soon or (alarmed and seen.quiet))
+        )
         self.source.pace = Pace(quiet=seen.quiet, deep=deep, soon=soon, alarmed=alarmed)
         return events
 

@@ -3,19 +3,51 @@
 import re
 
 HIDDEN = "<redacted>"
+MOST_KNOWN = 200
+_OF_A_TOKENIZER = ("pad", "eos", "bos", "unk", "sep", "cls", "mask", "stop", "image", "special", "per")
+_TOKEN = "token" + "".join(rf"(?<!{word}[_-]token)" for word in _OF_A_TOKENIZER)
 # The end of a secret's name. "tokens" and "tokenizer" do not end so.
 _WORDS = (
-    r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|webhook(?:[_-]url)?|notify"
-    r"|(?:api|access|secret|private|account|license|wandb)[_-]?key)"
+    rf"(?:{_TOKEN}|secret|passw(?:or)?d|passphrase|credentials?|webhook(?:[_-]url)?|notify"
+    r"|(?:api|access|auth|secret|private|account|license|wandb)[_-]?key)(?:_(?:\d{1,3}|value|read|write))?"
 )
-SECRET_NAME = re.compile(rf"(?:{_WORDS}|[_-]key|[_-]auth|[_-]pass)\Z", re.IGNORECASE)
-_VALUE = r"""(?:"[^"\n]{1,500}"|'[^'\n]{1,500}'|["']?[^\s"',&)]+)"""
+_MAYBE = r"[_-](?:key|auth|pass|pwd)"  # As in sort_key. Only a value that looks random makes it a secret.
+SECRET_NAME = re.compile(rf"(?:{_WORDS}|{_MAYBE})\Z", re.IGNORECASE)
+
+_QUOTE = r"""\\{0,15}["']"""  # Each level of JSON inside JSON adds backslashes.
+_COLOUR = r"\x1b\[[\d;]{0,30}m"
+_PAD = rf"(?:[ \t]|{_COLOUR}){{0,200}}"
+_CLOSE = rf"(?:{_QUOTE})?\]?"
+_BARS = "|│┃║"
+# Between a name and its value. "::" is C++, as in condition_variable::notify.
+_SIGNS = (
+    rf":\s{{0,40}}\{{?(?:{_QUOTE})?value{_CLOSE}:",  # As wandb saves a setting.
+    r": (?:str|Optional\[str\]|str \| None) =",
+    r"=>|->|=(?!=)|:(?!:)",
+    r"(?:\.{4,200}|(?<= )\.{2,3}|-{3,200})(?![.-]):?",
+    rf"[{_BARS}]",
+)
+_SIGN = rf"{_CLOSE}(?:{_PAD}(?:{'|'.join(_SIGNS)})|(?:{_COLOUR}){{0,4}}(?:\t|  )){_PAD}"
+_ANY_GAP = rf"(?:{_SIGN}|{_CLOSE},? ?(?<=\W))"
+_BARE = r"""(?:[^\s"',&)\\\x1b]|\\(?![\\"'n])|[,&)](?=[^\s"',&)])(?![\w-]{1,40}=)){1,2000}"""
+_VALUE = (
+    rf"(?![ \t=:{_BARS}]|[.-]{{2}})"
+    rf"(?:(?P<quote>{_QUOTE})(?!(?P=quote))(?P<quoted>[^\n]{{1,500}}?)(?<!\\)(?P=quote)"
+    rf"|(?P<open>{_QUOTE})?(?P<bare>{_BARE}))"
+)
+_RANDOM = rf"(?=(?:{_QUOTE})?(?=[\w+=-]{{0,200}}\d)(?=[\w+=-]{{0,200}}[a-z])[\w+=-]{{16}})"
+_IN_A_CELL = re.compile(
+    rf"(?i)({_WORDS}{_PAD}[{_BARS}]{_PAD})[^\s{_BARS}\x1b][^\n{_BARS}]{{0,500}}?(?={_PAD}[{_BARS}])"
+)
+_NAMED = re.compile(rf"(?i)({_WORDS}{_SIGN}){_VALUE}")
+_OPTION = re.compile(rf"""(?i)(--[\w-]{{0,40}}{_WORDS}(?: +|{_QUOTE}, ))(?!(?:{_QUOTE})?-){_VALUE}""")
+
+_known: list[str] = []  # Longest first.
 
 
 def _hide_value(match: re.Match[str]) -> str:
-    name, value = match[1], match[0][len(match[1]) :]
-    opening = value[0] if value[0] in "\"'" else ""
-    return f"{name}{opening}{HIDDEN}{opening if len(value) > 1 and value.endswith(opening) else ''}"
+    quote = match["quote"] or ""
+    return f"{match[1]}{quote or match['open'] or ''}{HIDDEN}{quote}"
 
 
 _KEEP_NAME = rf"\1{HIDDEN}"
@@ -38,11 +70,17 @@ _RULES = (
     ),
     (("://",), re.compile(r"(://)[^\s/@:]{0,200}:[^\s/]{1,200}(?=@)"), _KEEP_NAME),
     (("://",), re.compile(r"(https?://)[\w-]{20,200}(?=@)"), _KEEP_NAME),
-    # "::" is C++, as in condition_variable::notify.
-    (_NAME_HINTS, re.compile(rf"""(?i)({_WORDS}["']?\]? ?(?:=|:(?!:)) ?)(?!=){_VALUE}"""), _hide_value),
+    (tuple(_BARS), _IN_A_CELL, _KEEP_NAME),
+    (_NAME_HINTS, _NAMED, _hide_value),
+    (_NAME_HINTS, _OPTION, _hide_value),
     (
-        _NAME_HINTS,
-        re.compile(rf"""(?i)(--[\w-]{{0,40}}{_WORDS}(?: +|["'], ))(?!["']?-){_VALUE}"""),
+        (*_NAME_HINTS, "auth", "pwd"),
+        re.compile(rf"(?i)((?:{_WORDS}|{_MAYBE}){_ANY_GAP}){_RANDOM}{_VALUE}"),
+        _hide_value,
+    ),
+    (
+        ("('", '("', "(\\"),
+        re.compile(rf"(?i)(\({_QUOTE}[\w./-]{{0,60}}{_WORDS}{_QUOTE}, ?){_VALUE}"),
         _hide_value,
     ),
     (("_key=", "_pass="), re.compile(rf"([A-Z]_(?:KEY|PASS)=){_VALUE}"), _hide_value),
@@ -76,11 +114,31 @@ _RULES = (
 
 def redact_text(text: str) -> str:
     text = printable(text)
+    for value in _known:
+        text = text.replace(value, HIDDEN)
     lower = text.lower()
     for hints, pattern, replacement in _RULES:
         if any(hint in lower for hint in hints):
             text = pattern.sub(replacement, text)
     return text
+
+
+def learn(name: str, value: str) -> None:
+    """From now on, hide this variable's or option's value wherever it appears, if the name is a secret's."""
+    if not SECRET_NAME.search(name) or len(_known) >= MOST_KNOWN or value in HIDDEN:
+        return
+    # A plain word or a path would take unrelated text with it.
+    is_plain = re.fullmatch(r"[a-z_.-]{0,11}|[A-Z_]{0,11}|.{0,5}|\d{0,9}|[/~.].*", value)
+    if re.match(f"(?i){_RANDOM}", value) or (re.search(rf"(?i){_WORDS}\Z", name) and not is_plain):
+        escaped = value.replace("\\", "\\\\").replace('"', '\\"')
+        _known[:] = sorted({*_known, printable(value), printable(escaped)}, key=len, reverse=True)
+
+
+def learn_from(command: str) -> None:
+    """The same, for the assignments and options in a shell's command."""
+    for match in (*_NAMED.finditer(command), *_OPTION.finditer(command)):
+        if not (value := match["quoted"] or match["bare"]).startswith("$"):
+            learn("secret", value)
 
 
 def printable(text: str) -> str:

@@ -2,9 +2,10 @@
 
 import sys
 
+from unhang.collect.files import cache_dir
 from unhang.model.report import Finding, Fix
 from unhang.repair import locks
-from unhang.repair.plan import Plan, Refusal, Situation, cache_dir
+from unhang.repair.plan import Plan, Refusal, Situation
 
 EXTENSIONS = "extension-folders"
 TRITON = "triton-folders"

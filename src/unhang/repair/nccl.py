@@ -11,8 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from unhang.collect.bounded import run_helper
+from unhang.collect.files import cache_dir
 from unhang.collect.redact import redact_text
-from unhang.repair.plan import Refusal, cache_dir
+from unhang.repair.plan import Refusal
 
 PACKAGE = "nvidia-nccl-cu12"
 # The nearest release to torch 2.7's 2.26.2 that has sm_120 code and the fallback for hosts without NUMA.

@@ -110,11 +110,3 @@ def _settings_end(argv: list[str]) -> int:
 def _with_setting(word: str, env: dict[str, str]) -> str:
     name, equals, _ = word.partition("=")
     return f"{name}={env[name]}" if equals and name in env else word
-
-
-def cache_dir() -> Path:
-    """Build folders and downloaded libraries. Kept short, since Windows limits a path to 260 characters."""
-    import platformdirs
-
-    chosen = os.environ.get("UNHANG_CACHE_DIR")
-    return Path(chosen or platformdirs.user_cache_dir("unhang", appauthor=False, opinion=False)).absolute()

@@ -1,6 +1,8 @@
-"""How far a job got. A relaunch starts from scratch, so it is safe only before any training."""
+"""How far a job got. A relaunch starts from scratch, so it is safe only before any work."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from unhang.model.live import Agent
 from unhang.repair.plan import Situation
@@ -17,13 +19,29 @@ def has_trained(agent: Agent) -> bool:
     return bool(agent.counters.get("backward")) and "optimizer" not in agent.uses
 
 
-def why_not_relaunch(situation: Situation, stepped: bool, watched: Collection[int] = ()) -> str | None:
-    """`watched` are processes in which the agent loaded, though they may never have reported."""
+@dataclass
+class WorkSeen:
+    """What was noted during an attempt, apart from the agents' counters."""
+
+    stepped: bool = False
+    evaluated: bool = False
+    results: Sequence[Path] = ()
+    watched: Collection[int] = ()  # The agent loaded in these, though they may never have reported.
+    pythons: Collection[int] | None = ()  # All that were started. None if that is not known.
+
+
+def why_not_relaunch(situation: Situation, seen: WorkSeen) -> str | None:
+    """None only on evidence that every Python of the job was watched, and that none did any work."""
     agents = situation.agents
-    if stepped or any(map(has_trained, agents)):
+    if seen.stepped or any(map(has_trained, agents)):
         return "the job had begun to train"
-    known = {*watched, *(agent.pid for agent in agents)}
-    unseen = any(p.has_torch and not p.forked and p.pid not in known for p in situation.processes)
+    if seen.evaluated or any("compiled" in agent.uses for agent in agents):
+        return "the job had begun to run its model"
+    if seen.results:
+        return f"the job had written {seen.results[0]}"
+    known = {*seen.watched, *(agent.pid for agent in agents)}
+    started = {*(seen.pythons or ()), *(p.pid for p in situation.processes if p.has_torch and not p.forked)}
+    unseen = seen.pythons is None or not started <= known
     if unseen or not any(agent.torch for agent in agents) or situation.hides_from_agent:
         return "unhang could not see whether the job had begun to train"
     return None

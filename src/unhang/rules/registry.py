@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from unhang.facts.job import Job, Source
+from unhang.model.faults import caught
 from unhang.rules import (
     collectives,
     crashes,
@@ -15,7 +16,6 @@ from unhang.rules import (
     stuck,
     transport,
 )
-from unhang.rules.faults import broken
 from unhang.rules.hypothesis import Hypothesis, Strength
 from unhang.rules.stillness import why_calm
 
@@ -61,10 +61,8 @@ def from_the_logs(job: Job) -> list[Hypothesis]:
 def _run(job: Job, source: Source, rules: Iterable[Rule], *given: object) -> list[Hypothesis]:
     found: list[Hypothesis] = []
     for rule in rules:
-        try:
+        with caught(f"rule {rule.__name__}", job.blind_spots.append):
             found += list(rule(*given))
-        except Exception as error:
-            job.blind_spots.append(broken(rule.__name__, error))
     for each in found:
         each.source = source
     return found

@@ -7,12 +7,12 @@ from unhang.facts.job import Job, Source
 from unhang.facts.merge import build_job
 from unhang.model.bundle import Bundle
 from unhang.model.causes import CAUSES
+from unhang.model.faults import caught, has_broken
 from unhang.model.live import Watch
 from unhang.model.machine import Machine
 from unhang.model.report import Confidence, Finding, Fix, Report, Status
 from unhang.rules import endings, links, registry, stillness, summary, weigh
 from unhang.rules.crashes import signal_name
-from unhang.rules.faults import broken, has_broken
 from unhang.rules.frameworks import tailor
 from unhang.rules.hypothesis import Hypothesis, Strength
 from unhang.rules.review import Review
@@ -40,20 +40,16 @@ def judge(bundle: Bundle) -> Report:
     report = Report(status="inconclusive", withdrawn=bundle.withdrawn, job=bundle.job, repairs=bundle.repairs)
     report.unavailable = list(bundle.unavailable)
     job, has_job = Job(), bool(bundle.watch or bundle.texts or bundle.dumps)
-    try:
-        if has_job:
-            _judge_job(job := build_job(bundle), report)
-    except Exception as error:
+    if has_job:
         report.summary = "A fault in unhang hid the verdict."
-        report.unavailable.append(broken("verdict", error))
+        with caught("rule verdict", report.unavailable.append):
+            _judge_job(job := build_job(bundle), report)
     for index, review in enumerate(_reviews(bundle)):
         _add_review(report, review, leads=not has_job and not index, watched=bundle.watch is not None)
     for finding in report.findings:
         finding.fixes = finding.fixes or [Fix(text) for text in CAUSES[finding.cause].fixes]
-        try:
+        with caught("rule frameworks", report.unavailable.append):
             tailor(finding, job, bundle.texts)
-        except Exception as error:
-            report.unavailable.append(broken("frameworks", error))
     if bundle.advice and report.findings:
         report.findings[0].fixes = bundle.advice.fixes
         report.notes += bundle.advice.notes

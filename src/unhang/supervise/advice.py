@@ -1,5 +1,8 @@
 """From a verdict to a plan, and the plan as commands to paste where --fix was not given."""
 
+from difflib import SequenceMatcher
+from shlex import join
+
 from msgspec.structs import replace
 
 from unhang.collect.redact import printable, redact_argv
@@ -45,7 +48,26 @@ def advise(report: Report, launch: JobCommand, bundle: Bundle) -> None:
         return
     top = report.findings[0]
     new = [fix for fix in plan.by_hand if not any(_says_the_same(fix, other) for other in top.fixes)]
-    top.fixes = [Fix(printable(f.text), f.argv and redact_argv(f.argv), f.env) for f in new] + top.fixes
+    top.fixes = [_pasteable(fix, launch.argv) for fix in new] + top.fixes
+
+
+def _pasteable(fix: Fix, given: list[str]) -> Fix:
+    """A command with its secrets hidden would not work, so then only the change to it is told."""
+    shown, text = redact_argv(fix.argv or []), printable(fix.text)
+    if shown == list(map(printable, fix.argv or [])):
+        return Fix(text, shown or None, fix.env)
+    before, changes = redact_argv(given), []
+    for kind, start, end, new_start, new_end in SequenceMatcher(None, before, shown, False).get_opcodes():
+        # A value is named with its option.
+        back = int(
+            kind == "replace" and start > 0 and before[start - 1].startswith("-") and before[start][:1] != "-"
+        )
+        old, new = (join(words) for words in (before[start - back : end], shown[new_start - back : new_end]))
+        if kind == "insert":
+            changes.append(f"add `{new}` after `{before[start - 1]}`" if start else f"put `{new}` in front")
+        elif kind != "equal":
+            changes.append(f"change `{old}` to `{new}`")
+    return Fix(f"{text} In your command, {' and '.join(changes)}.", None, fix.env)
 
 
 def _says_the_same(fix: Fix, other: Fix) -> bool:

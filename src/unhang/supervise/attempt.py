@@ -10,8 +10,9 @@ from pathlib import Path
 
 from unhang.collect.agents import Agents
 from unhang.collect.bounded import within
-from unhang.collect.redact import redact_argv
+from unhang.collect.redact import learn_secrets, redact_argv
 from unhang.model.bundle import Bundle
+from unhang.model.faults import caught, unreadable
 from unhang.model.report import Report, Unavailable
 from unhang.supervise.output import Output
 from unhang.supervise.process_tree import ProcessTree
@@ -45,6 +46,7 @@ class Attempt:
         """Starts the job at once. All that is not needed for that is imported afterwards."""
         self.argv, self.env = argv, env
         self.settings, self.audience, self.signals = settings, audience, signals
+        learn_secrets(env)
         self.bundle = Bundle(command="run", argv=redact_argv(argv))
         self.agents = None
         with suppress(OSError):
@@ -113,7 +115,10 @@ class Attempt:
             data = within(5, self.output.excerpt)
             self.bundle.texts = [text_from_bytes(name, data)] if data.strip() else []
         except Exception as error:
-            self.faults["output"] = Unavailable("the job's output", repr(error))
+            self.keep_fault(unreadable("the job's output", error))
+
+    def keep_fault(self, item: Unavailable) -> None:
+        self.faults[item.source] = item
 
     def begin_inspection(self) -> None:
         """The passive checks run once, beside the job's start. They warn and never block."""
@@ -125,7 +130,7 @@ class Attempt:
             self._inspection.join(2)
 
     def _inspect_machine(self) -> None:
-        try:
+        with caught("machine checks", self.keep_fault):
             from unhang.diagnose.preflight import inspect_for, warnings
 
             machine = inspect_for(self.argv, self.env)
@@ -134,7 +139,3 @@ class Attempt:
                 self.audience.tell(
                     f"warning: {finding.summary.rstrip('.')} ({finding.cause}); see unhang doctor"
                 )
-        except Exception as error:
-            self.faults["machine"] = Unavailable(
-                "machine checks", f"failed with {error!r}; please report this"
-            )

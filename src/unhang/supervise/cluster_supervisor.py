@@ -4,7 +4,6 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -19,6 +18,7 @@ from unhang.diagnose.rounds import Rounds
 from unhang.diagnose.sampling import Pace
 from unhang.model.bundle import Bundle
 from unhang.model.cluster import Member
+from unhang.model.faults import caught
 from unhang.model.report import Report, Unavailable
 from unhang.supervise.attempt import STOPPED, Attempt, AttemptResult
 from unhang.supervise.node_reporter import NodeReporter
@@ -268,7 +268,7 @@ class ClusterSupervisor(Supervisor):
         signals = self.attempt.signals
         signalled = signals.ending
         deadline = time.monotonic() + (SIGNALLED_WAIT_S if signalled else FINAL_WAIT_S)
-        with suppress(Exception):
+        with caught("awaiting the job's verdict"):
             while time.monotonic() < deadline and signals.ending == signalled and self._is_coordinated():
                 if result := self._lead() if self._inbox.leading else self._follow():
                     return result

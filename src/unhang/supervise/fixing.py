@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from unhang.collect.agents import Agents
+from unhang.collect.bounded import within
 from unhang.collect.redact import printable
 from unhang.model.bundle import Bundle
 from unhang.model.live import Agent
@@ -17,10 +18,14 @@ from unhang.repair.journal import Journal
 from unhang.repair.network import ranks_elsewhere
 from unhang.repair.plan import JobCommand, Plan, Refusal, Situation
 from unhang.repair.planners import PLANNERS, name_of, plan_for
+from unhang.repair.results import results
 from unhang.supervise.advice import culprit, situation_of
+from unhang.supervise.process_tree import ProcessTree
+from unhang.supervise.roll_call import RollCall
 from unhang.supervise.settings import Audience, Settings
 
 MOST_REPAIRS = 20
+READ_TIMEOUT_S = 5
 # These show at the first real exchange, under many names, so only training proves them mended.
 NEED_TRAINING = ("p2p-broken", "nccl-known-bug", "shm-too-small")
 
@@ -46,6 +51,7 @@ class Fixer:
         self._provisional_skips: list[Repair] = []  # Skips that stand only as long as their verdict does.
         self._restarts_left = settings.restarts
         self._notes: Path | None = None
+        self._roll_call: RollCall | None = None
         self._plans: dict[object, Plan | Refusal] = {}  # Of this attempt: a verdict is repeated every second.
 
     def before_launch(self, can_see_inside: bool) -> None:
@@ -76,6 +82,9 @@ class Fixer:
                 self._notes = folder / "notes"
         added = {"UNHANG_REPAIRS": ",".join(["steps", *sorted(self.launch.in_job)])}
         return self.launch.env | added | {"UNHANG_REPAIR_NOTES": str(self._notes or "")}
+
+    def follow(self, processes: ProcessTree) -> None:
+        self._roll_call = RollCall(processes, self._has_stepped)
 
     def tick(self, agents: Agents) -> bool:
         """Whether an outcome has become known. Sets `halted` where the attempt must end at once."""
@@ -119,13 +128,17 @@ class Fixer:
             return None
         return AppliedRepair(plan, finding, progress.reach(situation.agents), had_trained=risk is not None)
 
-    def relaunch_with(self, applied: AppliedRepair) -> bool:
+    def relaunch_with(self, applied: AppliedRepair, report: Report, bundle: Bundle) -> bool:
         """Apply it, now that the job's processes have gone. Tells whether to relaunch."""
-        if not applied.had_trained and self._read("stepped"):  # It woke while it was being stopped.
-            self._skip(applied.finding, applied.plan.action, "the job had begun to train", aloud=True)
+        # It may have woken while it was being stopped.
+        if not applied.had_trained and (risk := self._risk(situation_of(self.launch, report, bundle))):
+            self.give_up(applied, risk)
             return False
         self._restarts_left -= applied.had_trained
         return self._apply(applied)
+
+    def give_up(self, applied: AppliedRepair, why: str) -> None:
+        self._skip(applied.finding, applied.plan.action, why, aloud=True)
 
     def abandon(self, why: str) -> None:
         """Account for repairs whose outcome will never be known."""
@@ -152,8 +165,21 @@ class Fixer:
 
     def _risk(self, situation: Situation) -> str | None:
         """What a relaunch could cost."""
-        watched = [int(pid) for pid in self._read("watched") if pid.isdecimal()]
-        return progress.why_not_relaunch(situation, bool(self._read("stepped")), watched)
+        roll = self._roll_call
+        pythons = (
+            set(roll.pythons) if roll and roll.is_complete else None
+        )  # Before the notes, which come later.
+        seen = progress.WorkSeen(
+            stepped=self._has_stepped(),
+            evaluated=bool(self._read("evaluated")),
+            results=within(READ_TIMEOUT_S, lambda: results(self._read("wrote").values(), self.launch.env)),
+            watched=[int(pid) for pid in self._read("watched") if pid.isdecimal()],
+            pythons=pythons,
+        )
+        return progress.why_not_relaunch(situation, seen)
+
+    def _has_stepped(self) -> bool:
+        return self._notes is not None and (self._notes / "job.stepped").exists()
 
     def _obstacle(self, report: Report, situation: Situation, risk: str | None, ended: bool) -> str | None:
         if self.settings.shared_dir or ranks_elsewhere(situation):
@@ -243,8 +269,9 @@ class Fixer:
 
     def _check_guard(self) -> bool:
         if not self.halted and (applied := self._guarded()) and (notes := self._read("halt")):
+            what = printable(next(iter(notes.values())))
             self.halted = (
-                f"{next(iter(notes.values()))}. Its copies between GPUs bypass NCCL's setting and may be "
+                f"{what}. Its copies between GPUs bypass NCCL's setting and may be "
                 "silently wrong on this machine"
             )
             self._conclude(applied, "skipped", f"taken back, as {self.halted}")
@@ -254,14 +281,14 @@ class Fixer:
         return next((applied for applied in self._applied if "one-gpu" in applied.plan.in_job), None)
 
     def _trains(self, agents: list[Agent]) -> bool:
-        return bool(self._read("stepped")) or any(map(progress.has_trained, agents))
+        return self._has_stepped() or any(map(progress.has_trained, agents))
 
     def _read(self, kind: str) -> dict[str, str]:
         """What the job's processes have noted, by pid."""
         found = {}
         with suppress(OSError):
             for path in sorted(self._notes.glob(f"*.{kind}")) if self._notes else []:
-                found[path.stem] = path.read_text("utf-8", "replace")
+                found[path.stem] = path.read_text("utf-8", "surrogateescape")
         return found
 
 

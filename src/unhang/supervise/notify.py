@@ -11,6 +11,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from unhang.collect.bounded import within
 from unhang.model.errors import InputError
+from unhang.model.faults import caught
 from unhang.model.report import Report
 from unhang.report.chat import message
 
@@ -35,11 +36,9 @@ class Notifier:
 
     def send(self, report: Report) -> None:
         """Return at once and never raise. A healthy job is news only after an alarm."""
-        try:
+        with caught("--notify"):
             if self._is_news(report):
                 self._enqueue(_body(report))
-        except Exception as error:
-            self._fail(_reason(error))
 
     def close(self) -> None:
         """Wait for what is still to be posted, for one deadline in all."""

@@ -76,7 +76,7 @@ class ProcessTree:
         locks: dict[str, str] = {}
         told: set[int] = set()
         deadline = time.monotonic() + grace_s
-        while (pids := self._living()) and time.monotonic() < deadline + KILL_TIMEOUT_S:
+        while (pids := self.living()) and time.monotonic() < deadline + KILL_TIMEOUT_S:
             with suppress(TimeoutError):
                 locks |= within(2, partial(_build_locks, pids))
             for pid in pids:
@@ -95,7 +95,7 @@ class ProcessTree:
             within(5, lambda: _remove_stranded(locks))
         return pids
 
-    def _living(self) -> list[int]:
+    def living(self) -> list[int]:
         self.reap()
         # A process counts until its last thread has gone; until then it may still hold a lock or a port.
         return [pid for pid in self.pids() if system.cpu_s(pid) is not None or _has_threads(pid)]

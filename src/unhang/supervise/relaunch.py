@@ -1,11 +1,17 @@
 """The attempts of `unhang run --fix`: launch, watch, repair and launch again."""
 
 import signal
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from unhang.collect.agents import Agents
+from unhang.diagnose.schedule import PAIR_GAP_S
 from unhang.diagnose.store import conclude
+from unhang.diagnose.watcher import Watcher
+from unhang.gate import refusal
+from unhang.model.bundle import Bundle
+from unhang.model.faults import caught
 from unhang.model.report import JobState, Report
 from unhang.repair.plan import JobCommand
 from unhang.supervise.attempt import STOPPED, Attempt, AttemptResult
@@ -44,17 +50,15 @@ class Relauncher:
         return status
 
     def _before_launch(self) -> None:
-        try:
-            with self.signals.between_jobs():
-                self.fixer.before_launch(can_see_inside=self.folder is not None)
-        except Exception as error:
-            self.audience.tell(f"no repairs before the launch, after an internal error: {error!r}")
+        with caught("repairs before the launch"), self.signals.between_jobs():
+            self.fixer.before_launch(can_see_inside=self.folder is not None)
 
     def _attempt(self, number: int) -> int | None:
         """The status to exit with, or None to launch again."""
         folder, self._next_repair = self._subfolder(number), None
         launch, env = self.fixer.launch, self.fixer.environment(folder)
         attempt = Attempt(launch.argv, env, folder, self.settings, self.audience, self.signals)
+        self.fixer.follow(attempt.processes)
         attempt.bundle.job.attempt, attempt.bundle.repairs = number, self.fixer.repairs
         attempt.wants_stop = lambda report: self._wants_stop(report, attempt)
         attempt.reason_to_abort = lambda agents: self._tick(agents, number)
@@ -73,16 +77,34 @@ class Relauncher:
         if self._next_repair is None or self.signals.ending:
             return self._finish(result)
         self.audience.deliver(result.report, result.aloud)
-        if survivors := attempt.processes.stop(self.settings.grace_s):  # A crash can leave ranks behind.
-            self.audience.tell(f"not launching again: processes {survivors} would not die")
-            return result.status
-        with self.signals.between_jobs():
-            repaired = self.fixer.relaunch_with(self._next_repair)
+        repaired = False
+        with caught("repair"), self.signals.between_jobs():
+            if obstacle := self._end_leftovers(attempt):
+                self.fixer.give_up(self._next_repair, obstacle)
+            else:
+                repaired = self.fixer.relaunch_with(self._next_repair, result.report, attempt.bundle)
         if not repaired:
             result.aloud = False
             return self._finish(result)
         self.audience.tell(f"launching the job again (attempt {number + 1})")
         return None
+
+    def _end_leftovers(self, attempt: Attempt) -> str | None:
+        """A crash can leave processes behind, which may finish their work first. Tells why some remain."""
+        processes = attempt.processes
+        watcher = Watcher(Bundle(command="run"), processes.living, processes.process.pid, attempt.agents)
+        deadline = time.monotonic() + self.settings.stop_after_s
+        while processes.living() and not attempt.bundle.job.stopped_by_unhang:
+            watcher.take()
+            time.sleep(PAIR_GAP_S)
+            sample = watcher.take()
+            # The job is over, so only work that can be seen is waited for.
+            if not (reason := refusal(sample.bundle, patience_s=0) if sample else "it makes progress"):
+                break
+            if time.monotonic() >= deadline:
+                return f"a part of the job is still running, and {reason}"
+        survivors = processes.stop(self.settings.grace_s)
+        return f"processes {survivors} would not die" if survivors else None
 
     def _wants_stop(self, report: Report, attempt: Attempt) -> bool:
         self._next_repair = self._weigh(report, attempt, ended=False)
@@ -95,11 +117,9 @@ class Relauncher:
         return self._next_repair is not None or self.settings.stop
 
     def _weigh(self, report: Report, attempt: Attempt, ended: bool) -> AppliedRepair | None:
-        try:
+        with caught("repair"):  # It must not cost the verdict or the job's status.
             return self.fixer.next_repair(report, attempt.bundle, ended)
-        except Exception as error:  # It must not cost the verdict or the job's status.
-            self.audience.tell(f"no repair, after an internal error: {error!r}")
-            return None
+        return None
 
     def _tick(self, agents: Agents, number: int) -> str | None:
         if self.fixer.tick(agents):

@@ -75,19 +75,9 @@ def copy_window_sizes(pairs: list[tuple[int, int]]) -> None:
 
 
 def main(path: str, pairs: list[tuple[int, int]]) -> None:
-    for name in (
-        "SIGINT",
-        "SIGTERM",
-        "SIGHUP",
-        "SIGQUIT",
-        "SIGUSR1",
-        "SIGUSR2",
-        "SIGTSTP",
-        "SIGTTOU",
-        "SIGBREAK",
-    ):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    for number in signal.valid_signals():  # Whatever is sent to the job's group is meant for the job.
+        with suppress(OSError):
+            signal.signal(number, signal.SIG_IGN)
     if sys.platform != "win32":
         signal.signal(signal.SIGWINCH, lambda *_: copy_window_sizes(pairs))
         signal.pthread_sigmask(signal.SIG_SETMASK, [])

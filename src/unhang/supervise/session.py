@@ -7,6 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from unhang.model import faults
 from unhang.model.report import Report
 from unhang.supervise.attempt import Attempt
 from unhang.supervise.process_tree import LaunchError
@@ -24,6 +25,7 @@ def supervise(argv: list[str], settings: Settings, audience: Audience) -> int:
 
 def _supervise(argv: list[str], settings: Settings, audience: Audience) -> int:
     signals, folder = Signals(), _private_folder()
+    faults.show_with(audience.tell)
     try:
         if settings.fix:
             from unhang.supervise.relaunch import Relauncher

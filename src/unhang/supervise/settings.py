@@ -1,7 +1,5 @@
 """What the user asked of a run, and who is told about it."""
 
-import os
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,6 +8,7 @@ from pathlib import Path
 
 from unhang.collect.bounded import within
 from unhang.model.bundle import Advice
+from unhang.model.faults import caught
 from unhang.model.report import Report
 
 REPORT_AFTER_S, STOP_AFTER_S = 60.0, 600.0
@@ -53,18 +52,19 @@ class Audience:
     def deliver(self, report: Report, aloud: bool) -> None:
         notifiers = [] if self.follows else self.notifiers
         for listener in [self._prepare, *self.listeners, *notifiers, *([self.show] if aloud else [])]:
-            # A blocked terminal, a dead mount or a faulty renderer must not end the watch.
+            self._hand(listener, report)
+
+    def show_late(self, report: Report) -> None:
+        """For one that has been delivered, but not aloud."""
+        self._hand(self.show, report)
+
+    def _hand(self, listener: Callable[[Report], object], report: Report) -> None:
+        """A blocked terminal, a dead mount or a faulty renderer must not end the watch."""
+        with caught("delivering a report"):
             try:
                 within(DELIVERY_TIMEOUT_S, partial(listener, report))
-            except Exception as error:
-                self._tell_failure(error)
-
-    def _tell_failure(self, error: Exception) -> None:
-        line = f"a report was not delivered in full: {error!r}"
-        if os.environ.get("UNHANG_DEBUG"):
-            self.tell(f"{line}\n{traceback.format_exc().rstrip()}")
-        else:
-            self.tell(f"{line}; UNHANG_DEBUG=1 shows where")
+            except OSError as error:
+                self.tell(f"a report was not delivered in full: {error}")
 
     def _prepare(self, report: Report) -> None:
         fixes, notes = list(report.findings[0].fixes) if report.findings else [], len(report.notes)

@@ -1,14 +1,15 @@
 """Gets each signal to the job exactly once.
 
 The job shares our process group, so Ctrl-C, a hang-up or a kill of the group reaches it directly,
-while a signal sent to unhang alone must be passed on. To tell which it was, an idle `cat` stays in
-the group as a witness: if the signal ended it too, the job has had it.
+while a signal sent to unhang alone must be passed on. To tell which it was, an idle process stays in
+the group as a witness: if it got the signal too, so has the job.
 """
 
 import os
 import queue
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -17,10 +18,30 @@ from types import FrameType
 
 from unhang.collect.bounded import start_helper
 
-NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGBREAK")
-ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK")
+
+def _numbers(*names: str) -> set[int]:
+    return {getattr(signal, f"SIG{name}") for name in names if hasattr(signal, f"SIG{name}")}
+
+
+KEPT = (
+    _numbers("KILL", "STOP")  # Nobody can catch these.
+    | _numbers("TSTP", "TTIN", "TTOU")  # They go to the whole group, and must suspend unhang as well.
+    | _numbers("CHLD", "PIPE", "XFSZ", "SEGV", "BUS", "FPE", "ILL")  # These tell of unhang's own doings.
+)
+PASSED_ON = sorted(set(map(int, signal.valid_signals())) - KEPT)
+ENDING = _numbers("INT", "TERM", "HUP", "QUIT", "BREAK")
 WITNESS_S = 0.25
+TESTIMONY_LASTS_S = 2.0  # A signal that reached the witness alone must not excuse a later one.
 OUTLIVED_S = 120  # Longer than a job takes to finish its step and save a last checkpoint.
+# Python writes each signal's number to the descriptor. It ends when we close its input.
+WITNESS = f"""
+import _signal as signal, os
+os.set_blocking(1, False)
+signal.set_wakeup_fd(1)
+for number in {PASSED_ON}: signal.signal(number, lambda *_: None)
+signal.pthread_sigmask(signal.SIG_SETMASK, [])
+os.read(0, 1)
+"""
 
 
 class Signals:
@@ -30,9 +51,9 @@ class Signals:
         self.job: subprocess.Popen[bytes] | None = None
         self.has_job = threading.Event()
         self._interrupts = False
-        self._received: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._witness = _start_witness()
-        for number in [getattr(signal, name) for name in NAMES if hasattr(signal, name)]:
+        self._received: queue.SimpleQueue[tuple[int, bool]] = queue.SimpleQueue()
+        self._witness = Witness()
+        for number in PASSED_ON:
             # What nohup or a background shell made us ignore, the job must inherit as ignored.
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._note)
@@ -44,10 +65,7 @@ class Signals:
             self.ending = None
 
     def close(self) -> None:
-        if self._witness and self._witness.stdin:
-            self._witness.stdin.close()
-            with suppress(subprocess.TimeoutExpired):
-                self._witness.wait(1)
+        self._witness.close()
 
     @contextmanager
     def between_jobs(self) -> Iterator[None]:
@@ -62,47 +80,75 @@ class Signals:
             self._interrupts = False
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
-        if signal.Signals(number).name in ENDING:
+        if number in ENDING:
             self.ending, self._ending_at = number, time.monotonic()
             if self._interrupts:
                 self._interrupts = False  # Once, so that tidying up is not cut short.
                 raise KeyboardInterrupt
-        self._received.put(number if self.has_job.is_set() else -number)
+        self._received.put((number, self.has_job.is_set()))
 
     def _pass_on(self) -> None:
-        while True:
-            number = self._received.get()
-            witnessed = self._was_witnessed(abs(number))
+        while os.name == "posix":
+            number, had_job = self._received.get()
+            witnessed = self._witness.saw(number)
             self.has_job.wait()
-            if self.job is None or self.job.returncode is not None or os.name != "posix":
+            if self.job is None or self.job.returncode is not None or _is_our_own_limit(number):
                 continue
             with suppress(OSError):
-                # A negative number came before there was a job to get it.
-                if not (witnessed and number > 0 and os.getpgid(self.job.pid) == os.getpgrp()):
-                    os.kill(self.job.pid, abs(number))
+                if not (witnessed and had_job and os.getpgid(self.job.pid) == os.getpgrp()):
+                    os.kill(self.job.pid, number)
 
-    def _was_witnessed(self, number: int) -> bool:
-        if self._witness is None:
+
+def _is_our_own_limit(number: int) -> bool:
+    """The kernel sends SIGXCPU to each process that has used up its own time."""
+    import resource
+
+    return (
+        number == signal.SIGXCPU
+        and 0 <= resource.getrlimit(resource.RLIMIT_CPU)[0] <= time.process_time() + 1
+    )
+
+
+class Witness:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._seen: list[tuple[int, float]] = []
+        self._news = threading.Condition()
+        if sys.platform == "win32":
+            return
+        # Without the venv's path, which may hold our name: `pkill -f unhang` must not reach it.
+        argv = [os.path.realpath(sys.executable), "-I", "-S", "-c", WITNESS]
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)  # Until it has its handlers.
+        try:
+            with suppress(OSError):
+                pipe = subprocess.PIPE
+                self._process = start_helper(
+                    argv, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, bufsize=0
+                )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def saw(self, number: int) -> bool:
+        """Each sighting answers once. With no witness, only Ctrl-C is taken for the whole group's."""
+        if self._process is None or self._process.poll() is not None:
             return number == signal.SIGINT
-        with suppress(subprocess.TimeoutExpired):
-            self._witness.wait(WITNESS_S)
-        if (code := self._witness.returncode) is not None:
-            self.close()
-            self._witness = _start_witness()
-        return code is not None
+        since = time.monotonic() - TESTIMONY_LASTS_S
+        with self._news:
+            found = self._news.wait_for(
+                lambda: [s for s in self._seen if s[0] == number and s[1] > since], WITNESS_S
+            )
+            self._seen = [each for each in self._seen if each[1] > since and each not in found[:1]]
+        return bool(found)
 
+    def close(self) -> None:
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
 
-def _start_witness() -> subprocess.Popen[bytes] | None:
-    if os.name != "posix":
-        return None
-    try:
-        nowhere = subprocess.DEVNULL
-        return start_helper(
-            ["/bin/sh", "-c", "ulimit -c 0; exec cat"],
-            stdin=subprocess.PIPE,
-            stdout=nowhere,
-            stderr=nowhere,
-            env={"PATH": os.defpath},
-        )
-    except OSError:
-        return None
+    def _listen(self) -> None:
+        while self._process and self._process.stdout and (number := self._process.stdout.read(1)):
+            with self._news:
+                self._seen.append((number[0], time.monotonic()))
+                self._news.notify_all()

@@ -14,7 +14,8 @@ from unhang.diagnose.monitor import (
 )
 from unhang.diagnose.watcher import Watcher
 from unhang.model.bundle import Bundle
-from unhang.model.report import Report, Unavailable
+from unhang.model.faults import caught
+from unhang.model.report import Report
 from unhang.rules.verdict import judge
 from unhang.supervise.attempt import Attempt, AttemptResult
 
@@ -48,16 +49,12 @@ class Supervisor:
         attempt, ticked_at = self.attempt, time.monotonic()
         while not attempt.processes.ended.wait(self._tick_s()):
             attempt.begin_inspection()
-            try:
+            with caught("watcher", attempt.keep_fault):
                 if time.monotonic() - ticked_at > OVERSLEPT_S:
                     self._forget()
                 attempt.processes.reap()
                 if result := self._abort_if_asked() or self._tick():
                     return result
-            except Exception as error:
-                attempt.faults["watcher"] = Unavailable(
-                    "watcher", f"failed with {error!r}; please report this"
-                )
             ticked_at = time.monotonic()
         return self._finish()
 
@@ -114,7 +111,7 @@ class Supervisor:
 
     def _show_unshown(self) -> None:
         if self._unshown:
-            self.attempt.audience.deliver_aloud(self._unshown)
+            self.attempt.audience.show_late(self._unshown)
         self._unshown = None
 
     def _current_evidence(self) -> Bundle:

@@ -1,11 +1,12 @@
 """Gives a launched attempt its supervisor."""
 
+from unhang.model.faults import caught
 from unhang.supervise.attempt import Attempt, AttemptResult
 
 
 def watch(attempt: Attempt) -> AttemptResult | None:
     """None after a fault of our own: whatever has gone wrong, the job runs on and its status is told."""
-    try:
+    with caught("the watch, which has ended"):
         # Imported only now, so that the job's start does not wait for the rules.
         if attempt.settings.shared_dir or "SLURM_JOB_ID" in attempt.env:
             from unhang.supervise.cluster_supervisor import supervisor_for
@@ -14,7 +15,5 @@ def watch(attempt: Attempt) -> AttemptResult | None:
         from unhang.supervise.supervisor import Supervisor
 
         return Supervisor(attempt).run()
-    except Exception as error:
-        attempt.audience.tell(f"no longer watching, after an internal error: {error!r}")
-        attempt.processes.ended.wait()
-        return None
+    attempt.processes.ended.wait()
+    return None

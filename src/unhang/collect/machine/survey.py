@@ -16,6 +16,7 @@ from unhang.collect.machine.leftovers import find_build_locks, find_strays, name
 from unhang.collect.machine.root import Root
 from unhang.collect.redact import allowed_env, printable
 from unhang.model.errors import InputError
+from unhang.model.faults import unreadable
 from unhang.model.gpu import Nvml
 from unhang.model.machine import Machine, Python
 from unhang.model.report import Unavailable
@@ -48,7 +49,7 @@ class _Reading(Generic[T]):
         elif isinstance(self.error, InputError):
             raise self.error
         elif self.error:
-            machine.unavailable.append(Unavailable(self.source, printable(repr(self.error))))
+            machine.unavailable.append(unreadable(self.source, self.error))
         return self.value
 
 

@@ -11,7 +11,7 @@ import psutil
 
 from unhang.collect.system import procfs, tcp
 from unhang.collect.system.cgroup import oom_kills
-from unhang.collect.system.portable import System
+from unhang.collect.system.portable import PYTHON, System
 from unhang.collect.system.procfs import link, listing, number, read, stat_fields
 from unhang.model.files import LOG_FILE
 from unhang.model.live import Process, Socket
@@ -39,6 +39,11 @@ class Linux(System):
         fields = stat_fields(f"/proc/{pid}")[1]
         return sum(map(int, fields[11:15])) / procfs.TICKS if fields and fields[0] != "Z" else None
 
+    def is_new_python(self, pid: int) -> bool:
+        # The flag first: a child is a copy of its parent's Python until it has run its own program.
+        fields = stat_fields(f"/proc/{pid}")[1]
+        return bool(fields) and not int(fields[6]) & PF_FORKNOEXEC and super().is_new_python(pid)
+
     def add_details(self, found: Process, source: psutil.Process, agent_tid: int | None) -> None:
         folder = f"/proc/{found.pid}"
         if not (fields := stat_fields(folder)[1]):
@@ -54,9 +59,7 @@ class Linux(System):
         found.disk_bytes = number(own, "read_bytes") - number(agent, "read_bytes")
         found.traced = number(read(f"{folder}/status"), "TracerPid") != 0
         _add_streams(found)
-        found.is_python = bool(
-            re.search(r"python|pypy", os.path.basename(link(f"{folder}/exe")) or found.name)
-        )
+        found.is_python = bool(PYTHON.search(os.path.basename(link(f"{folder}/exe")) or found.name))
         found.has_torch = found.is_python and self._has_torch(found)
         tids = sorted(map(int, listing(f"{folder}/task")), key=lambda tid: tid != found.pid)[:MOST_THREADS]
         found.threads = [thread for tid in tids if (thread := procfs.thread(found.pid, tid))]
@@ -166,7 +169,9 @@ def _add_streams(process: Process) -> None:
     process.stdin_pipe = stdin if stdin.startswith("pipe:") else ""
     process.output_pipes = sorted(target for target in outputs if target.startswith("pipe:"))
     ours = {link(f"/proc/self/fd/{fd}") for fd in "12"}  # Counted already, as the job's output.
-    for fd in {target: fd for fd, target in targets.items() if LOG_FILE.search(target) and target not in ours}.values():
+    for fd in {
+        target: fd for fd, target in targets.items() if LOG_FILE.search(target) and target not in ours
+    }.values():
         info = read(f"/proc/{process.pid}/fdinfo/{fd}")
         process.logged_bytes += number(info, "pos") if _is_for_writing(info) else 0
 

@@ -1,6 +1,7 @@
 """What psutil can tell on any system. Subclasses add what only their own system knows."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,6 +13,7 @@ from unhang.collect.redact import allowed_env, printable, redact_argv
 from unhang.model.live import Process, Socket, Thread
 
 STATES = {"running": "R", "disk-sleep": "D", "stopped": "T", "tracing-stop": "t", "zombie": "Z"}
+PYTHON = re.compile(r"python|pypy", re.IGNORECASE)
 GONE = (psutil.Error, OSError)
 
 
@@ -41,6 +43,14 @@ class System:
             return None if process.status() == psutil.STATUS_ZOMBIE else sum(process.cpu_times()[:2])
         except GONE:
             return None
+
+    def is_new_python(self, pid: int) -> bool:
+        """An interpreter that has started afresh. A venv's Scripts/python.exe only starts the real one."""
+        try:
+            folder, name = os.path.split(psutil.Process(pid).exe())
+        except GONE:
+            return False
+        return bool(PYTHON.search(name)) and os.path.basename(folder) != "Scripts"
 
     def process(self, pid: int, agent_tid: int | None = None) -> Process | None:
         try:

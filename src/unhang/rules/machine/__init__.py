@@ -1,9 +1,9 @@
 """Judges a machine. A reading shows a risk, so it is at most `likely`; only a probe can prove a fault."""
 
 from unhang.facts.machine.view import MachineView
+from unhang.model.faults import caught
 from unhang.model.machine import Machine
 from unhang.model.report import Unavailable
-from unhang.rules.faults import broken
 from unhang.rules.hypothesis import Hypothesis
 from unhang.rules.machine import health, host, nccl, p2p, probe, software, tables
 from unhang.rules.machine.check import Check
@@ -39,7 +39,7 @@ def examine(machine: Machine) -> Review:
     view = MachineView(machine)
     review = Review(unavailable=list(machine.unavailable))
     for check in CHECKS:
-        try:
+        with caught(f"rule {check.__name__}", review.unavailable.append):
             for remark in check(view):
                 if isinstance(remark, Hypothesis):
                     review.hypotheses.append(remark)
@@ -47,8 +47,6 @@ def examine(machine: Machine) -> Review:
                     review.unavailable.append(remark)
                 else:
                     review.notes.append(remark)
-        except Exception as error:
-            review.unavailable.append(broken(check.__name__, error))
     review.environment = tables.environment(view)
     review.tables = [tables.gpu_table(view)] if view.gpus else []
     review.tables += [tables.topology_table(view)] if len(view.gpus) > 1 else []

@@ -63,7 +63,11 @@ def _work(process: JobProcess, rank_endpoints: Endpoints, is_filter: bool) -> st
     moved = _socket_bytes(process, outside) + max(now.closed_socket_bytes - earlier.closed_socket_bytes, 0)
     awaited = _socket_bytes(process, [s for s in outside if wait.target == f"socket:[{s.inode}]"])
     # A few bytes are only a heartbeat, unless the program itself gets on.
-    if awaited or (moved and process.now.is_python and _gets_on(process)) or moved / seconds >= BUSY_BYTES_PER_S:
+    if (
+        awaited
+        or (moved and process.now.is_python and _gets_on(process))
+        or moved / seconds >= BUSY_BYTES_PER_S
+    ):
         return f"using the network ({_rate(moved / seconds)})"
     if wait.kind is WaitKind.IO and wait.call == "read" and not wait.timed and _woke(process, wait.thread):
         return "reading, slowly"
@@ -87,8 +91,12 @@ def _readers_of_full_pipes(processes: list[JobProcess]) -> set[JobProcess]:
     found = set()
     for writer in (each for each in processes if each.wait.call == "write"):
         far_ends = writer.node.after.far_ends if writer.node.after else {}
-        holders = filter(None, (by_pid.get((id(writer.node), pid)) for pid in far_ends.get(writer.wait.target, ())))
-        found |= {each for each in holders if each is not writer and writer.wait.target not in each.now.output_pipes}
+        holders = filter(
+            None, (by_pid.get((id(writer.node), pid)) for pid in far_ends.get(writer.wait.target, ()))
+        )
+        found |= {
+            each for each in holders if each is not writer and writer.wait.target not in each.now.output_pipes
+        }
     return found
 
 

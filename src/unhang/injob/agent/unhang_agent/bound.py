@@ -1,7 +1,8 @@
 """Python's library as it was when the agent loaded.
 
-A program may swap any of it, as tests do with `open`, `os.stat` and the clock. The agent must neither call the
-stand-ins nor be misled by them. Each module that runs in its thread takes `os`, `time` and its builtins from here.
+A program may swap any of it, as tests do with `open`, `os.stat` and the clock. The agent must neither call
+the stand-ins nor be misled by them, so each module that runs in its thread takes `os`, `time` and its builtins
+from here.
 """
 
 from __future__ import annotations

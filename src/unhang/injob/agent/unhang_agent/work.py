@@ -21,8 +21,6 @@ MOST_FILES = 1000
 
 def install(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
     note("watched", "")
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lambda: is_early() and note("watched", ""))
     files = WrittenFiles()
     sys.addaudithook(files.audit)
     after_import("torch", files.watch_torch)
