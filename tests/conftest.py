@@ -26,6 +26,7 @@ def private_state(tmp_path_factory, monkeypatch):
     for name in [name for name in os.environ if name.startswith("UNHANG_") and name not in TEST_SETTINGS]:
         monkeypatch.delenv(name)
     monkeypatch.setattr("unhang.model.secrets._known", [])
+    monkeypatch.setattr("unhang.model.faults._listeners", [])
     home = tmp_path_factory.mktemp("state")
     monkeypatch.setenv("UNHANG_STATE_DIR", str(home / "state"))
     monkeypatch.setenv("UNHANG_CACHE_DIR", str(home / "cache"))

@@ -15,7 +15,7 @@ def refusal(evidence: Bundle, patience_s: float) -> str | None:
     watch = evidence.watch
     if watch is None or any(node.before is None and node.after and not node.ended for node in watch.nodes):
         return "it has not been looked at twice"
-    job = build_job(Bundle(evidence.command, watch=watch, members=evidence.members))
+    job = build_job(Bundle(command=evidence.command, watch=watch, members=evidence.members))
     if held := held_by_a_person(job):
         return held
     if watch.max_busy_s is not None and watch.still_s >= watch.max_busy_s:

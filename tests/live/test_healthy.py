@@ -1,5 +1,6 @@
 """Healthy jobs that look hung, one or more for each rule that keeps a healthy job safe."""
 
+import http.server
 import os
 import pty
 import signal
@@ -125,6 +126,26 @@ HEALTHY = {
             compute(0.7)
         dist.barrier()
         """,
+    "a receive from any rank, after one sender has left": f"""
+        if me == 0:
+            for _ in range(2):
+                dist.recv(torch.ones(1))
+        else:
+            compute({LONG_S} * (me - 1))
+            dist.send(torch.ones(1), 0)
+        """,
+    "a thread with none of the user's frames": f"""
+        import concurrent.futures, hashlib
+        group, pool = dist.new_group(), concurrent.futures.ThreadPoolExecutor(1)
+        began = time.monotonic()
+        hashlib.pbkdf2_hmac("sha256", b"a", b"b", 100_000)
+        rounds = int(100_000 * {LONG_S} / (time.monotonic() - began))
+        pool.submit(hashlib.pbkdf2_hmac, "sha256", b"a", b"b", rounds * me + 1)
+        saved = pool.submit(dist.barrier, group)
+        if me == 0:
+            saved.result()
+        dist.barrier()
+        """,
     "errors that are only printed": f"""
         print("RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB", file=sys.stderr)
         compute({LONG_S} / 2 * me)
@@ -143,7 +164,12 @@ def assert_untouched(lab, status):
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.quick] * (n in QUICK)) for n in HEALTHY])
 def test_no_alarm(lab, name):
-    assert_untouched(lab, lab.run(job(lab, HEALTHY[name])[1], stall_after=STALL_AFTER_S)[0])
+    assert_untouched(
+        lab,
+        lab.run(job(lab, HEALTHY[name], size=3 if "any rank" in name else 2)[1], stall_after=STALL_AFTER_S)[
+            0
+        ],
+    )
 
 
 def test_a_trickling_download(lab):
@@ -158,6 +184,45 @@ def test_a_trickling_download(lab):
     threading.Thread(target=trickle, daemon=True).start()
     body = f"if me:\n    socket.create_connection({server.getsockname()}).makefile().read()\ndist.barrier()"
     assert_untouched(lab, lab.run(job(lab, body)[1], stall_after=STALL_AFTER_S)[0])
+
+
+@pytest.mark.parametrize("connection", ["close", "keep-alive"])
+def test_short_requests(lab, connection):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            self.wfile.write(f"HTTP/1.1 204 OK\r\nConnection: {connection}\r\n\r\n".encode())
+            self.close_connection = connection == "close"
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        body = f"""
+            import http.client
+            service = http.client.HTTPConnection(*{server.server_address})
+            for part in range({LONG_S} * me):
+                service.request("GET", f"/{{part}}")
+                service.getresponse().read()
+                time.sleep(1)
+            dist.barrier()
+            """
+        assert_untouched(lab, lab.run(job(lab, body)[1], stall_after=STALL_AFTER_S)[0])
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        f"i=0; while [ $i -lt {LONG_S * 2} ]; do read line; sleep 0.5; i=$((i+1)); done; cat",
+        '"$PYTHON" -c "import sys, time\nfor n, line in enumerate(sys.stdin): '
+        f'print(line); time.sleep(0.5 * (n < {LONG_S * 2}))"',
+    ],
+    ids=["a shell's loop", "Python"],
+)
+def test_output_to_a_slow_reader(lab, reader):
+    _, argv = job(lab, 'for _ in range(3000 * me):\n    print("x" * 80)\ndist.barrier()')
+    argv = ["sh", "-c", f'"$@" | ({reader})', "sh", *argv]
+    assert_untouched(lab, lab.run(argv, stall_after=STALL_AFTER_S, env={"PYTHON": sys.executable})[0])
 
 
 def test_a_rank_that_is_late_because_it_works(lab):

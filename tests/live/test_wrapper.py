@@ -133,6 +133,31 @@ def test_each_signal_arrives_once_however_it_was_sent(lab):
     assert ([screen.count(b"got %d" % number) for number in (2, 10, 15)], status) == ([1, 1, 1], 7)
 
 
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to unhang", "to the group"])
+def test_every_signal_but_a_few_arrives_once(lab, send):
+    kept = "KILL STOP TSTP TTIN TTOU CHLD PIPE XFSZ SEGV BUS FPE ILL"
+    numbers = sorted(
+        set(map(int, signal.valid_signals())) - {getattr(signal, f"SIG{n}") for n in kept.split()}
+    )
+    numbers = numbers[:-27] + numbers[-1:]  # A sample of the real-time ones, since each takes its time.
+    script = lab.script(f"""
+        import os, signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, {numbers})
+        print("ready", flush=True)
+        while True:
+            print(int(signal.sigwait({numbers})), flush=True)
+        """)
+    process = lab.start([*RUN, sys.executable, script], **PIPES)
+    assert process.stdout.readline() == b"ready\n"
+    for number in numbers:
+        send(process.pid, number)
+        assert int(process.stdout.readline()) == number
+    # Signals are passed on in order, so any second copy comes before this one.
+    process.send_signal(signal.SIGUSR1)
+    assert int(process.stdout.readline()) == signal.SIGUSR1
+    assert {signal.SIGXCPU, signal.SIGURG, signal.SIGRTMAX} <= set(numbers)
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_that_ends_the_job_gives_128_plus_its_number(lab, number):
     process = lab.start([*RUN, "sh", "-c", "echo ready; exec sleep 1000"])

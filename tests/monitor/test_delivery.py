@@ -2,6 +2,7 @@
 
 import pytest
 
+from unhang.model import faults
 from unhang.model.report import Report
 from unhang.supervise.settings import Audience
 
@@ -13,6 +14,7 @@ def test_a_failed_delivery_is_told_and_costs_no_other(monkeypatch, debug):
 
     monkeypatch.setenv("UNHANG_DEBUG", debug)
     said, shown = [], []
+    faults.show_with(said.append)
     Audience(say=said.append, show=shown.append, listeners=[broken_renderer]).deliver(
         Report(status="ok"), True
     )

@@ -20,6 +20,7 @@ class ScriptedJob:
     def __init__(self, **policy):
         self.pace, self.failures, self.now = Pace(), 0, 1000.0
         self.state, self.deep_state, self.hold = "moving", None, None
+        self.refusal = None  # The gate's.
         self.samples = []  # Whether each was deep.
         self.monitor = Monitor(self, lambda: self.now, MonitorPolicy(**policy))
 
@@ -71,6 +72,7 @@ def start(monkeypatch):
         job = ScriptedJob(**policy)
         monkeypatch.setattr(module, "glance", job.glance)
         monkeypatch.setattr(module, "judge", job.judge)
+        monkeypatch.setattr(module, "refusal", lambda *_: job.refusal)
         return job
 
     return start
@@ -109,14 +111,26 @@ def test_a_deep_sample_that_shows_work_overrules_the_shallow_one(start):
     assert job.samples.count(True) == 3  # Each has set the quiet time back.
 
 
-def test_a_certain_hang_is_stopped_at_once_although_its_cause_is_only_likely(start):
+def test_a_certain_hang_is_stopped_at_the_next_look_although_its_cause_is_only_likely(start):
     job = start(**STOPPING)
-    assert (job.run("deadlocked", 1), job.samples) == ([Alarm, Stop], [False, True])
+    assert (job.run("deadlocked", 1), job.samples, job.pace.soon) == ([Alarm], [False, True], True)
+    assert (job.run("deadlocked", 1), job.samples) == ([Stop], [True])
+
+
+def test_a_stop_needs_two_looks_in_a_row_that_pass_the_gate(start):
+    job = start(**STOPPING)
+    assert job.run("deadlocked", 1) == [Alarm]
+    for _ in range(3):
+        job.refusal = "rank 1 is computing"
+        assert (job.run("deadlocked", 1), job.events[0].reason) == ([StopHeld], job.refusal)
+        job.refusal = None
+        assert job.run("deadlocked", 1) == []
+    assert job.run("deadlocked", 1) == [Stop]
 
 
 def test_a_stall_is_stopped_when_overdue_and_a_doubt_never(start):
     job = start(**STOPPING)
-    assert job.run("stalled", 49) == [Alarm]
+    assert job.run("stalled", 50) == [Alarm]
     assert job.run("stalled", 1) == [Stop]
     assert start(**STOPPING).run("unclear", 200) == [Alarm]
 
@@ -126,7 +140,7 @@ def test_a_stop_waits_while_the_job_is_held(start):
     job.hold = "a debugger is attached"
     assert job.run("deadlocked", 2) == [Alarm, StopHeld, StopHeld]
     job.hold = None
-    assert job.run("deadlocked", 1) == [Stop]
+    assert job.run("deadlocked", 2) == [Stop]
 
 
 def test_attach_never_looks_deep(start):

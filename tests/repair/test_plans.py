@@ -11,7 +11,7 @@ from unhang.model.live import Agent, Node, Process, Snapshot, Watch
 from unhang.model.report import Finding
 from unhang.repair.plan import JobCommand, Refusal, Situation
 from unhang.repair.planners import plan_for
-from unhang.repair.progress import why_not_relaunch
+from unhang.repair.progress import WorkSeen, why_not_relaunch
 from unhang.repair.source import read_source
 
 
@@ -198,14 +198,14 @@ def test_a_guess_or_a_fault_in_the_program_is_not_repaired():
 )
 def test_training_forbids_a_relaunch(counters, uses, stepped, reason):
     agent = Agent(pid=1, torch="2.13.0", counters=counters, uses=uses)
-    found = why_not_relaunch(situation(processes=[Process(pid=1, agent=agent)]), stepped)
+    found = why_not_relaunch(situation(processes=[Process(pid=1, agent=agent)]), WorkSeen(stepped))
     assert found is None if reason is None else reason in found
 
 
 def test_unknown_progress_counts_as_training():
     seen = Process(pid=1, has_torch=True, agent=Agent(pid=1, torch="2.13.0"))
     for processes in ([Process(pid=2)], [seen, Process(pid=2, has_torch=True)]):
-        assert "could not see" in why_not_relaunch(situation(processes=processes), False)
+        assert "could not see" in why_not_relaunch(situation(processes=processes), WorkSeen())
 
 
 PIECES = [

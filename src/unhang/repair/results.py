@@ -8,6 +8,7 @@ from pathlib import Path
 
 from unhang.model.files import LOG_FILE
 
+LARGEST_STAMP = 64  # Bytes. A file with no suffix that holds so little is a flag, a count or a pid.
 # A job writes these as it sets itself up, and would write the same again.
 _SETTINGS = re.compile(
     r"(?i)\.(ya?ml|toml|ini|cfg)$"
@@ -35,5 +36,5 @@ def _is_result(path: Path) -> bool:
     if any(map(_OWN_FOLDERS.fullmatch, path.parent.parts)) or path.is_relative_to("/dev/shm"):
         return False
     with suppress(OSError):
-        return path.is_file() and path.stat().st_size > 0
+        return path.is_file() and path.stat().st_size > (0 if path.suffix else LARGEST_STAMP)
     return True

@@ -1,8 +1,8 @@
 """Python's library as it was when the agent loaded.
 
 A program may swap any of it, as tests do with `open`, `os.stat` and the clock. The agent must neither call
-the stand-ins nor be misled by them, so each module that runs in its thread takes `os`, `time` and its builtins
-from here.
+the stand-ins nor be misled by them, so each module that runs in its thread takes `os`, `time` and its
+builtins from here.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def copy(module: Any) -> Any:
 
 
 BUILTINS = dict(vars(builtins))
-__builtins__ = BUILTINS
+globals()["__builtins__"] = BUILTINS
 current_frames = sys._current_frames
 current_exceptions = getattr(sys, "_current_exceptions", dict)
 getenv = os.environ.get

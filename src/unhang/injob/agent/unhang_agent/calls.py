@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from . import bound, recorder, state
 
-__builtins__ = bound.BUILTINS
+globals()["__builtins__"] = bound.BUILTINS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from . import bound, stacks, state
 from .bound import os
 from .patches import patch
 
-__builtins__ = bound.BUILTINS
+globals()["__builtins__"] = bound.BUILTINS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

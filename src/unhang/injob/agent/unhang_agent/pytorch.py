@@ -12,7 +12,7 @@ from . import bound, recorder, stacks, state
 from .bound import os
 from .patches import count_calls, patch
 
-__builtins__ = bound.BUILTINS
+globals()["__builtins__"] = bound.BUILTINS
 re = bound.copy(regular_expressions)
 
 TYPE_CHECKING = False

@@ -7,7 +7,7 @@ import sys
 from . import bound, state
 from .bound import os
 
-__builtins__ = bound.BUILTINS
+globals()["__builtins__"] = bound.BUILTINS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

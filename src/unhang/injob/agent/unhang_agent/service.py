@@ -8,7 +8,7 @@ from _thread import allocate_lock, get_ident, get_native_id, start_new_thread  #
 from . import bound, endings, stacks, state
 from .bound import os, time
 
-__builtins__ = bound.BUILTINS
+globals()["__builtins__"] = bound.BUILTINS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import sys
 from . import bound
 from .bound import os, time
 
-__builtins__ = bound.BUILTINS
+globals()["__builtins__"] = bound.BUILTINS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
