@@ -51,7 +51,7 @@ bench: $(READY)
 	$(BIN)/python bench/run.py $(if $(AGAINST),--against $(AGAINST)) $(ONLY)
 
 soak: $(READY)
-	$(BIN)/python bench/soak.py $(if $(MINUTES),--minutes $(MINUTES))
+	$(BIN)/python -m bench.soak $(if $(MINUTES),--minutes $(MINUTES))
 
 clean:
 	rm -rf $(VENV) .tools

@@ -1,9 +1,10 @@
 """Soak test: healthy jobs on an overloaded machine raise no alarm, and unhang's memory stays flat.
 
 A busy loop runs on every core. One two-rank Gloo job lasts for the whole soak and goes round all the kinds of
-work in soak_job.py. Beside it, short jobs of one kind each start and end. All run under
-`unhang run --on-hang stop`, with a --stall-after far below the default. Last, under the same load, one real
-deadlock must be found, so that a blind unhang cannot pass.
+work in soak_job.py. Beside it, short jobs start and end: by turns one of those kinds, and one of the tests'
+healthy NCCL jobs on the rig (tests/rig). All run under `unhang run --on-hang stop`, with a --stall-after far
+below the default. Last, under the same load, one real deadlock must be found, so that a blind unhang cannot
+pass.
 
 The long job's unhang is sampled every two seconds. After a warm-up of a third of the soak, the median of the
 last third may exceed that of the middle third only by a small allowance. Under five minutes, the warm-up does
@@ -15,16 +16,21 @@ import itertools
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import median
 
 import psutil
+
+from tests.nccl.test_healthy import HEALTHY
+from tests.support.harness import JOB_ENV, UNHANG, torchrun
+from tests.support.nccl_jobs import NcclJobs
+from tests.support.rig import Rig
 
 KINDS = (
     *("one_rank_works", "new_workers_each_epoch", "live_build", "noisy_training", "opposite_orders"),
@@ -32,6 +38,7 @@ KINDS = (
 )
 STALL_AFTER_S = 10
 OVERTIME_S = 300
+RIG = Rig.installed()
 SHORTEST_JUDGED_MINUTES = 5
 ALLOWANCES = {"memory (MiB)": 3, "open files": 4, "threads": 2}
 # It ends with this script, however that ends.
@@ -39,19 +46,17 @@ SPIN = "import os, sys\nwhile os.getppid() == int(sys.argv[1]): sum(range(100_00
 
 
 class Job:
-    def __init__(self, folder: Path, seconds: float, *kinds: str) -> None:
+    def __init__(
+        self, folder: Path, argv: list, env: dict[str, str] | None = None, seconds: float = 0
+    ) -> None:
+        """With `env`, which holds its settings, the job is on the rig."""
         self.folder, self.deadline = folder, time.monotonic() + seconds + OVERTIME_S
         folder.mkdir()
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        argv = [sys.executable, "-m", "unhang", "run", "--on-hang", "stop", "--json", "report.json"]
-        argv += ["--stall-after", str(STALL_AFTER_S), "--", sys.executable, "-m", "torch.distributed.run"]
-        argv += ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-        argv += [str(Path(__file__).resolve().with_name("soak_job.py")), str(seconds), *kinds]
-        env = {name: value for name, value in os.environ.items() if not name.startswith("UNHANG_")}
-        env |= {"UNHANG_STATE_DIR": str(folder), "TORCH_EXTENSIONS_DIR": str(folder / "extensions")}
-        env |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        watch = ["run", "--on-hang", "stop", "--json", "report.json", "--stall-after", str(STALL_AFTER_S)]
+        argv = [*(UNHANG if env is None else RIG.unhang), *watch, "--", *argv]
+        own = {name: value for name, value in os.environ.items() if not name.startswith("UNHANG_")}
+        env = own | JOB_ENV | {"RIG_SLOW_SECONDS": str(2 * STALL_AFTER_S)} | (env or {})
+        env |= dict.fromkeys(("UNHANG_STATE_DIR", "TORCH_EXTENSIONS_DIR", "RIG_STATE"), str(folder))
         with open(folder / "stdout", "wb") as out, open(folder / "stderr", "wb") as err:
             self.unhang = psutil.Popen(
                 argv, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err
@@ -81,24 +86,33 @@ class Job:
         faults += [f"withdrew {finding['cause']}" for finding in report.get("withdrawn", ())]
         if (self.unhang.returncode, report["status"]) != (0, "ok"):
             faults.append(f"ended {report['status']}, with status {self.unhang.returncode}")
-        elif (self.folder / "stdout").read_bytes().count(b"SOAK JOB DONE") != 2:
-            faults.append("not every rank finished")
+        elif b"DONE" not in (self.folder / "stdout").read_bytes():
+            faults.append("it did not finish")
         print(f"{self.folder.name}: {'; '.join(faults) or 'no alarm'}", flush=True)
         return [f"{self.folder.name}: {fault}" for fault in faults]
 
 
 def soak(root: Path, minutes: float, cleanup: ExitStack) -> list[str]:
     def start(name: str, seconds: float, *kinds: str) -> Job:
-        job = Job(root / name, seconds, *kinds)
+        script = Path(__file__).resolve().with_name("soak_job.py")
+        job = Job(root / name, [*torchrun(script, 2), str(seconds), *kinds], seconds=seconds)
         cleanup.callback(job.end)
         return job
+
+    def short_ones() -> Iterator[Job]:
+        for n, (kind, name) in enumerate(zip(itertools.cycle(KINDS[::-1]), itertools.cycle(HEALTHY)), 1):
+            yield start(f"{n}-{kind}", 0, kind)
+            script, ranks, settings = HEALTHY[name]
+            job = Job(root / f"{n}-nccl-{name}", NcclJobs(None, RIG).argv(script, ranks), settings)
+            cleanup.callback(job.end)
+            yield job
 
     for _ in range(len(psutil.Process().cpu_affinity())):
         spinner = cleanup.enter_context(subprocess.Popen([sys.executable, "-c", SPIN, str(os.getpid())]))
         cleanup.callback(spinner.kill)
     end = time.monotonic() + 60 * minutes
     long_job = start("long", 60 * minutes, *KINDS)
-    short_jobs = (start(f"{n}-{kind}", 0, kind) for n, kind in enumerate(itertools.cycle(KINDS[::-1]), 1))
+    short_jobs = short_ones()
     short: Job | None = next(short_jobs)
     faults, samples = [], []
     while long_job.running() or short:
@@ -144,6 +158,8 @@ def main() -> int:
     minutes = parser.parse_args().minutes
     if not minutes > 0:
         parser.error("--minutes must be above 0")
+    if not RIG.is_built():
+        parser.error(f"no rig is built in {RIG.home}: run tests/install/rig.sh")
     root = Path(tempfile.mkdtemp(prefix="unhang-soak-"))
     with ExitStack() as cleanup:
         faults = soak(root, minutes, cleanup)

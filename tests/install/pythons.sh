@@ -16,4 +16,4 @@ create() {
 
 create 3.7 python=3.7 'pytorch=1.*=cpu*'
 create 3.8 python=3.8 'pytorch=2.*=cpu_generic*'
-create 3.13 python=3.13
+create 3.14 python=3.14 numpy

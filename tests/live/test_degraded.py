@@ -115,10 +115,23 @@ def test_old_pythons(lab, version, missing, body, size, cause):
     check(lab, script, lab.run(argv), cause, missing)
 
 
-def test_a_fork_under_a_new_python_gets_no_warning_about_the_agents_thread(lab):
-    script = lab.script("import os\nos.waitpid(os.fork() or os._exit(0), 0)")
-    process = lab.watch([TOOLS / "pythons/3.13/bin/python", script], env={"UNHANG_AGENT_THREAD": "always"})
-    assert (lab.finish(process), lab.output()) == (0, "")
+def test_a_fork_warns_of_the_programs_threads_and_never_of_the_agents(lab):
+    script = lab.script("""
+        import os, threading, warnings
+        import numpy  # Its threads end inside fork(), after Python's own hooks have run.
+
+        def count_warnings():
+            with warnings.catch_warnings(record=True, action="always") as seen:
+                os.waitpid(os.fork() or os._exit(0), 0)
+            return len(seen)
+
+        alone = sum(count_warnings() for _ in range(50))
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        print(alone, count_warnings())
+        """)
+    env = {"UNHANG_AGENT_THREAD": "always", "OMP_NUM_THREADS": "2"}
+    process = lab.watch([TOOLS / "pythons/3.14/bin/python", script], env=env)
+    assert (lab.finish(process), lab.output()) == (0, "0 1\n")
 
 
 @pytest.mark.huge

@@ -57,6 +57,24 @@ def test_without_fix_the_report_has_a_command_that_works(lab, taken_port):
 
 
 @slow
+def test_a_command_with_a_secret_is_given_as_the_change_alone(lab, taken_port):
+    script = lab.script("")
+    command = [
+        *torchrun(script, 2, f"--master-port={taken_port}"),
+        "--hf-token",
+        "k3y-0f-mine",
+        "--pad-token",
+        "_",
+    ]
+    assert lab.finish(lab.watch(command)) == 1
+    advice = lab.report()["findings"][0]["fixes"][0]
+    old, new = advice["text"].split("`")[1::2]
+    assert (advice["argv"], old) == (None, f"--master-port={taken_port}")
+    assert "k3y-0f-mine" not in json.dumps(lab.report())
+    assert lab.finish(lab.start([new if word == old else word for word in command])) == 0
+
+
+@slow
 def test_torchruns_own_port_is_repaired(lab, taken_port):
     status, report = fix(lab, torchrun(TRAIN, 2, f"--master-port={taken_port}"))
     assert (status, outcomes(report)) == (0, [("port-in-use", "worked")])

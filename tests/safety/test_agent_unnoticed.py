@@ -41,6 +41,7 @@ MOCKS = """
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     status = os.path.join(os.environ["UNHANG_AGENT_DIR"], f"{os.getpid()}.status")
     stat, sleep = os.stat, time.sleep
+    os.waitpid(os.fork() or os._exit(0), 0)  # The thread is started again after it.
     names = "builtins.open builtins.__import__ os.stat os.replace os.getpid os.path.join os.path.exists"
     names += " json.dumps json.loads time.time time.monotonic time.sleep"
     patches = [mock.patch(name) for name in sorted(names.split(), reverse=True)]

@@ -6,7 +6,7 @@ import atexit
 import os
 import sys
 
-from . import endings, patches, service, sockets, state
+from . import endings, forks, patches, service, sockets, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def install() -> None:
 
         repairs.install(imports.after)
     if hasattr(os, "register_at_fork"):
-        fork = Fork()
+        fork = forks.Fork()
         os.register_at_fork(before=fork.before, after_in_parent=fork.in_parent, after_in_child=fork.in_child)
     if os.environ.get("UNHANG_AGENT_THREAD"):  # Where no stack can be read from outside.
         state.quietly(service.current.start)
@@ -103,42 +103,3 @@ def _watch_bootstrap(process: Any) -> None:
         if service.current.started:
             endings.note_exit()
         return code
-
-
-class Fork:
-    """Keeps a fork from copying the agent in mid-work, and gives the child a fresh one."""
-
-    def __init__(self) -> None:
-        self.paused = False
-        self.other_threads = 0
-
-    def before(self) -> None:
-        running = service.current.started and not service.current.stopped
-        self.other_threads = len(getattr(sys.modules.get("threading"), "_active", "1")) - 1
-        if running:
-            self.paused = service.current.working.acquire(timeout=service.MOST_WAIT_S)
-            state.quietly(_hide_own_warning)
-
-    def in_parent(self) -> None:
-        if self.paused:
-            self.paused = False
-            state.quietly(service.current.working.release)
-
-    def in_child(self) -> None:
-        self.paused = False
-        service.current = service.Service()
-        state.reset()
-        state.facts.update(forked=True, forked_from_threads=self.other_threads)
-        if "torch" in state.readers:
-            from . import pytorch
-
-            state.quietly(pytorch.after_fork)
-
-
-def _hide_own_warning() -> None:
-    """From 3.12, a fork warns about any other thread. Where ours is the only one, that is our doing."""
-    version = sys.version_info[:2]
-    if version >= (3, 12) and sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 2:
-        import warnings
-
-        warnings.filterwarnings("ignore", r"This process \(pid=\d+\) is multi-threaded", DeprecationWarning)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal as signal  # type: ignore[import-not-found]  # `signal` would import enum.
 import sys
 from _thread import allocate_lock, get_ident, get_native_id, start_new_thread  # Before gevent swaps them.
 
@@ -18,6 +19,7 @@ TICK_S = 0.5
 ASKED_TICK_S = 0.1  # Once it has been asked, until the process moves again.
 MOST_ASKED_TICKS = 100
 MOST_WAIT_S = 2.0
+POLL_S = 0.0001
 
 
 class Service:
@@ -26,6 +28,9 @@ class Service:
         self.started = False
         self.stopped = False
         self.working = allocate_lock()  # Held while the thread may be inside torch.
+        self.dismissal = allocate_lock()  # Released to end the thread, which takes it as it goes.
+        self.dismissal.acquire()
+        self.tick_at = self.publish_at = 0.0
         self.answered = ""
         self.published: dict[str, Any] = {}
         self.asked_ticks = 0
@@ -36,11 +41,12 @@ class Service:
         self.started = True
         # Imported here, so that the thread never holds an import lock that a fork would copy.
         bound.json()
-        import signal
-
         from . import calls, pytorch  # noqa: F401
 
         _allow_tracing()
+        self.start_thread()
+
+    def start_thread(self) -> None:
         # The thread inherits this mask, so that the job's signals still interrupt the job's threads.
         mask = getattr(signal, "pthread_sigmask", None)
         previous = mask(signal.SIG_BLOCK, signal.valid_signals()) if mask else None
@@ -50,6 +56,16 @@ class Service:
             if mask:
                 mask(signal.SIG_SETMASK, previous)
 
+    def end_thread(self) -> bool:
+        """Tells whether it has ended. One that is stuck in its work is left to go on."""
+        deadline = time.monotonic() + MOST_WAIT_S
+        self.dismissal.release()
+        while not self.dismissal.locked() or bound.exists(f"/proc/self/task/{state.facts.get('thread_tid')}"):
+            if time.monotonic() > deadline:
+                return not self.dismissal.acquire(blocking=False)
+            time.sleep(POLL_S)
+        return True
+
     def stop(self) -> None:
         """Python ends a thread that wakes during shutdown, which aborts the process if it is in C++."""
         self.stopped = True
@@ -57,15 +73,15 @@ class Service:
 
     def _serve(self) -> None:
         state.facts["thread_tid"] = get_native_id()
-        due = 0.0
-        while not self.stopped:
-            publish = time.monotonic() >= due
-            due = time.monotonic() + 1.5 * TICK_S if publish else due
+        while not self.dismissal.acquire(timeout=max(self.tick_at - time.monotonic(), 0)):
+            if publish := time.monotonic() >= self.publish_at:
+                self.publish_at = time.monotonic() + 1.5 * TICK_S
             with self.working:
                 if self.stopped or state.quietly(self._tick, publish) is False:
+                    self.stopped = True
                     return
             self.asked_ticks = max(self.asked_ticks - 1, 0)
-            time.sleep(ASKED_TICK_S if self.asked_ticks else TICK_S)
+            self.tick_at = time.monotonic() + (ASKED_TICK_S if self.asked_ticks else TICK_S)
 
     def _tick(self, publish: bool) -> bool:
         try:
