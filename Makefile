@@ -7,6 +7,8 @@ PYTEST := $(BIN)/python -m pytest -n 4 --dist worksteal --durations 10
 # Every file operation under Wine goes through one server process, which crawls on a busy machine.
 WINE_TESTS := $(BIN)/python -m pytest tests/windows
 export PATH := $(BIN):$(PATH)
+# The tests start unhang hundreds of times, and it would compile itself each time.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-ci test-gpu gpu-packages tools lint bench soak clean
 
@@ -17,8 +19,10 @@ test: $(READY)
 	$(PYTEST) -m "(quick or not slow) and not huge and not gpu"
 
 # Each script installs what one part of the slow suite needs. Some need root and Debian or Ubuntu.
+# The rig's takes as long as all the others, so it runs beside them.
 tools: $(READY)
-	set -e; for script in tests/install/*.sh; do bash $$script; done
+	set -e; bash tests/install/rig.sh & rig=$$!; \
+	for script in $(filter-out %/rig.sh,$(wildcard tests/install/*.sh)); do bash $$script; done; wait $$rig
 
 test-ci: tools
 	$(PYTEST) -m "slow and not quick and not huge and not gpu" --ignore tests/windows

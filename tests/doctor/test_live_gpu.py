@@ -39,7 +39,7 @@ def verdict(lab, rig):
 
     def run(source, status, env, ranks=2, flags=(), unhang=rig.unhang, before=()):
         script = lab.script(source)
-        argv = rig.torchrun(script, ranks) if ranks else [rig.python, script]
+        argv = rig.forked(script, ranks) if ranks else [rig.python, script]
         lab.watch([*before, *rig.command(argv)], "--stall-after", "4", *flags, unhang=unhang, env=env)
 
         def concluded():

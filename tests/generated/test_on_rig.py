@@ -61,7 +61,7 @@ def check_on_rig(program, lab, rig):
         expected |= comparable(rank, run.ranks[rank].position, state.raw(rank))
     steps = [[step._asdict() for step in steps] for steps in program.steps]
     text = json.dumps({"groups": program.groups, "eager": program.eager, "steps": steps})
-    argv = rig.torchrun(INTERPRETER, program.size, lab.script(text, "program.json"), lab.folder)
+    argv = rig.forked(INTERPRETER, program.size, lab.script(text, "program.json"), lab.folder)
     job = lab.start(rig.command(argv), env={"TORCH_NCCL_ENABLE_TIMING": str(int(program.timing))})
 
     def seen():

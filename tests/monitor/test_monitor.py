@@ -3,6 +3,7 @@
 import pytest
 
 from unhang.diagnose import monitor as module
+from unhang.diagnose.clocks import Clocks
 from unhang.diagnose.monitor import Alarm, LongWait, Monitor, MonitorPolicy, Stop, StopHeld, Withdrawn
 from unhang.diagnose.sampling import Pace, Sample
 from unhang.model.bundle import Bundle
@@ -172,3 +173,12 @@ def test_a_crash_with_no_alarm_before_it_is_news(start):
     job = start()
     job.failures = 1
     assert job.run("crashed", 5) == [Alarm]
+
+
+def test_one_quiet_sample_is_no_stall_however_short_the_patience():
+    quiet = Glance(False, lively=False, quiet=True, certain=False, wants_deep=False, places=frozenset())
+    clocks, watch = Clocks.start(0).after_glance(30, quiet), Watch([], stall_after_s=3)
+    clocks.stamp(30, watch)
+    assert watch.quiet_s < 3
+    clocks.after_glance(32, quiet).stamp(32, watch)
+    assert watch.quiet_s >= 3

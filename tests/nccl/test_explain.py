@@ -9,7 +9,7 @@ import pytest
 from tests.support.harness import wait_for
 from tests.support.nccl_jobs import WATCHDOG
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.torchrun]
 NO_STACKS = {"TORCH_INCLUDE_STACK_TRACE": "0"}  # For stacks, torch first imports its whole compiler.
 STALLED, MISMATCH = "rank-stalled", "collective-mismatch"
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from tests.support.harness import free_port
+from tests.support.nccl_jobs import cases
 
 pytestmark = pytest.mark.slow
 PROXY = {"RIG_PROXY": "1"}  # NCCL's network thread spins, as it does between nodes.
@@ -63,13 +64,15 @@ def advice(report):
     return [" ".join([fix["text"], *(fix["argv"] or [])]) for fix in report["findings"][0]["fixes"]]
 
 
-@pytest.mark.parametrize("hang", HANGS.values(), ids=HANGS)
+@pytest.mark.parametrize(
+    "hang", cases(HANGS, "rank_only_barrier", "uneven_item", "loader_stuck", "eager_never_arrives")
+)
 def test_a_mistake_in_the_program_is_named_and_stopped(nccl, hang):
     report = nccl.stopped(hang.job, hang.ranks, hang.env)
     nccl.assert_blames(report, hang.causes, hang.culprits, hang.marked and hang.job.split()[0])
 
 
-@pytest.mark.parametrize("hang", FAULTS.values(), ids=FAULTS)
+@pytest.mark.parametrize("hang", cases(FAULTS, "stuck_collective"))
 def test_a_transfer_that_never_ends_is_named_with_the_test_that_decides(nccl, hang):
     report = nccl.reported(hang.job, hang.ranks, hang.env)
     nccl.assert_blames(report, hang.causes, hang.culprits)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.nccl_jobs import cases
+
 pytestmark = pytest.mark.slow
 
 
@@ -30,6 +32,6 @@ HEALTHY = {
 }
 
 
-@pytest.mark.parametrize(("job", "ranks", "env"), HEALTHY.values(), ids=HEALTHY)
-def test_a_healthy_job_is_left_alone(nccl, job, ranks, env):
-    nccl.assert_left_alone(job, ranks, env)
+@pytest.mark.parametrize("case", cases(HEALTHY, "late_start", "long_kernel_in_step", "rank0_saves"))
+def test_a_healthy_job_is_left_alone(nccl, case):
+    nccl.assert_left_alone(*case)

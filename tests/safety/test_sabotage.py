@@ -39,7 +39,7 @@ def test_a_wrong_rule_stops_no_job_that_works(lab, name):
 
 def test_a_wrong_rule_stops_no_job_whose_gpu_works(lab, rig):
     env = {"RIG_SLOW_SECONDS": str(LONG_S), "RIG_SLOW_MATMUL": "1", "RIG_SLOW_GPU": "0"}
-    argv = NcclJobs(lab, rig).argv("ok_long_kernel.py", 2)
+    argv = NcclJobs(lab, rig, rig.forked).argv("ok_long_kernel.py", 2)
     assert_refused(lab, lab.run(argv, stall_after=NEVER, unhang=rig.command(SABOTAGED), env=env)[0])
 
 

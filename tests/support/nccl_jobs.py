@@ -4,6 +4,8 @@ import json
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.support.harness import DEADLINE_S, UNHANG, marked_line, wait_for
 
 JOBS = Path(__file__).parents[1] / "nccl/jobs"
@@ -15,16 +17,22 @@ STOPPED = 124
 WATCHDOG = {"TIMEOUT_S": "20", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "2500"}
 
 
+def cases(table, *under_torchrun):
+    """A test's parameters. The ranks of those that are not named are forked, to save time."""
+    assert set(under_torchrun) <= set(table)
+    return [pytest.param(table[n], id=n, marks=[pytest.mark.torchrun] * (n in under_torchrun)) for n in table]
+
+
 class NcclJobs:
     """A job is a script of tests/nccl/jobs with its arguments, such as "training.py 5"."""
 
-    def __init__(self, lab, rig):
-        self.lab, self.rig = lab, rig
+    def __init__(self, lab, rig, launch=None):
+        self.lab, self.rig, self.launch = lab, rig, launch or rig.torchrun
 
     def argv(self, job, ranks):
         """With no ranks, it is one plain process. A script from elsewhere comes in a list."""
         words = job if isinstance(job, list) else [JOBS / w if w.endswith(".py") else w for w in job.split()]
-        return self.rig.torchrun(words[0], ranks, *words[1:]) if ranks else [self.rig.python, *words]
+        return self.launch(words[0], ranks, *words[1:]) if ranks else [self.rig.python, *words]
 
     def start(self, job, ranks=2, env=None):
         """Without unhang."""

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.harness import TOOLS, UNHANG, torchrun
+from tests.support.harness import TOOLS, UNHANG, free_port, torchrun
 
 
 @dataclass(frozen=True)
@@ -33,3 +33,8 @@ class Rig:
 
     def torchrun(self, script, ranks=2, *script_args):
         return [*torchrun(script, ranks, python=self.python), *map(str, script_args)]
+
+    def forked(self, script, ranks=2, *script_args):
+        """Ranks that start several times as fast as under torchrun."""
+        launcher = Path(__file__).with_name("forked_ranks.py")
+        return [self.python, *map(str, (launcher, ranks, free_port(), script, *script_args))]

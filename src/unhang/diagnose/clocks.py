@@ -18,6 +18,7 @@ class Clocks:
     worked_at: float
     places: frozenset[tuple[object, ...]] = frozenset()
     was_quiet: bool = False
+    seen_at: float = 0.0  # When a sample first showed the quiet. Its time before that is presumed.
 
     @classmethod
     def start(cls, now: float) -> "Clocks":
@@ -30,17 +31,18 @@ class Clocks:
     def after_glance(self, now: float, seen: Glance) -> "Clocks":
         if seen.moving:
             return self.after_move(now)
-        has_room, worked_at = len(self.places) < MOST_PLACES, self.worked_at
+        has_room, worked_at, seen_at = len(self.places) < MOST_PLACES, self.worked_at, self.seen_at
         # A slow script that sleeps from line to line gets somewhere. A polling loop only comes back.
         at_new_place = has_room and bool(self.places) and not seen.places <= self.places
         if not seen.quiet or at_new_place:
             worked_at = now
         elif not self.was_quiet:  # The quiet may have begun only just before these snapshots.
-            worked_at = max(worked_at, now - FIRST_LOOK_S)
+            worked_at, seen_at = max(worked_at, now - FIRST_LOOK_S), now
         places = self.places | seen.places if has_room else self.places
-        return replace(self, worked_at=worked_at, places=places, was_quiet=seen.quiet)
+        return replace(self, worked_at=worked_at, seen_at=seen_at, places=places, was_quiet=seen.quiet)
 
     def stamp(self, now: float, watch: Watch) -> None:
         watch.watched_s = now - self.began
         watch.still_s = now - self.moved_at
-        watch.quiet_s = now - self.worked_at
+        # However short --stall-after is, one sample alone must not fill it.
+        watch.quiet_s = min(now - self.worked_at, now - self.seen_at + watch.stall_after_s / 2)
