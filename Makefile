@@ -25,7 +25,7 @@ tools: $(READY)
 	for script in $(filter-out %/rig.sh,$(wildcard tests/install/*.sh)); do bash $$script; done; wait $$rig
 
 test-ci: tools
-	$(PYTEST) -m "slow and not quick and not huge and not gpu" --ignore tests/windows
+	$(PYTEST) -m "slow and not (quick or variant or huge or gpu)" --ignore tests/windows
 	$(WINE_TESTS)
 
 test-all: tools

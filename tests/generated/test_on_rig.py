@@ -10,7 +10,7 @@ import pytest
 from tests.generated.cases import state_of
 from tests.generated.programs import FAULTS, generate
 from tests.generated.simulator import Run
-from tests.support.harness import DEADLINE_S
+from tests.support.harness import DEADLINE_S, variant
 
 pytestmark = pytest.mark.slow
 
@@ -20,9 +20,9 @@ UNCOMPARED = ("frames", "thread_", "time_", "duration_")
 # Each as a fault, whether the program hangs, and whether its communicators are eager.
 SAMPLE = [
     *((fault, True, False) for fault in FAULTS),
-    *((fault, True, True) for fault in ("skipped", "extra", "swapped")),
-    ("swapped", False, False),
-    (None, False, False),
+    *(variant(fault, True, True) for fault in ("skipped", "extra", "swapped")),
+    variant("swapped", False, False),
+    variant(None, False, False),
     (None, False, True),
 ]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.harness import TOOLS, UNHANG, marked_line
+from tests.support.harness import TOOLS, UNHANG, marked_line, variant
 from tests.support.jobs import job
 
 pytestmark = pytest.mark.slow
@@ -146,7 +146,7 @@ def test_torch_2_2(lab, body, size, cause):
     check(lab, script, lab.run(argv), cause, "flight recorder")
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", variant("git")])
 def test_an_install_without_torch_watches_a_job_in_another_venv(lab, source):
     checkout, venv = Path(__file__).parents[2], lab.folder / "venv"
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)

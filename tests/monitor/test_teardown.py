@@ -1,12 +1,15 @@
 """Which snapshots outlast a job's death, and real jobs whose waiters are aborted as by NCCL's watchdog."""
 
+import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
 
 from tests.support.harness import Lab, torchrun, wait_for
+from unhang.collect.agents import Agents
 from unhang.diagnose.teardown import SETTLE_S, TEARDOWN_S, Teardown
 from unhang.model.bundle import decode
 from unhang.model.live import Agent, Group, Process, Snapshot
@@ -75,6 +78,17 @@ def test_a_job_that_runs_on_leaves_its_failure_behind(restarted):
     alive = [Agent(pid=20, rank=0, started=2.0)] if restarted else RANKS[1:]
     teardown.update(7 if restarted else 6 + TEARDOWN_S, alive, RANKS[:1], moved=not restarted)
     assert (teardown.failures, teardown.pair) == (0, None)
+
+
+def test_a_sudden_death_is_dated_before_the_errors_that_it_causes(lab):
+    rank, agents, began = lab.start(["sleep", "1000"]), Agents(lab.folder), time.time()
+    (lab.folder / f"{rank.pid}.status").write_text(json.dumps({"pid": rank.pid, "rank": 0}))
+    agents.refresh()
+    rank.kill()
+    rank.wait()
+    launcher_fails_at = time.time()
+    agents.refresh()
+    assert began <= agents.departed[0].written < launcher_fails_at
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.harness import wait_for
+from tests.support.harness import variant, wait_for
 from tests.support.nccl_jobs import WATCHDOG
 
 pytestmark = [pytest.mark.slow, pytest.mark.torchrun]
@@ -53,10 +53,9 @@ def dump_once_there_are(count, dumps):
     [
         ("loader_stuck.py", 2, {}, STALLED, [1], False),
         ("rank_only_barrier.py", 3, {}, MISMATCH, [0], True),
-        ("shape_mismatch.py", 3, {}, MISMATCH, [2], True),
-        ("training.py 5", 2, {"RIG_STUCK_COLLECTIVE": "12"}, "transport-stalled", [], False),
+        variant("shape_mismatch.py", 3, {}, MISMATCH, [2], True),
     ],
-    ids=["loader_stuck", "rank_only_barrier", "shape_mismatch", "stuck_collective"],
+    ids=["loader_stuck", "rank_only_barrier", "shape_mismatch"],
 )
 def test_after_a_timeout_the_dumps_and_the_log_agree(
     nccl, lab, dumps, job, ranks, env, causes, culprits, marked
@@ -69,7 +68,15 @@ def test_after_a_timeout_the_dumps_and_the_log_agree(
     assert (top["cause"], top["ranks"]) == (causes, culprits), top
 
 
-@pytest.mark.parametrize("job", ["recv_first.py", "recv_first.py connected"])
+def test_after_a_timeout_in_one_call_the_transport_is_the_first_candidate(nccl, lab, dumps):
+    """Only the GPUs' load could rule out a long kernel before the call."""
+    assert lab.finish(nccl.start("training.py 5", env=WATCHDOG | {"RIG_STUCK_COLLECTIVE": "12"})) != 0
+    for paths in ([dumps], [lab.output_path], [dumps, lab.output_path]):
+        top = nccl.explain(*paths)["findings"][0]
+        assert (top["cause"], top["confidence"], top["ranks"]) == ("transport-stalled", "possible", [])
+
+
+@pytest.mark.parametrize("job", ["recv_first.py", variant("recv_first.py connected")])
 def test_dumps_show_receives_that_wait_for_each_other(nccl, dumps, job):
     """Unless the ranks are connected, the receives block in NCCL and are recorded as completed."""
     nccl.start(job, env=NO_STACKS)

@@ -47,6 +47,7 @@ HANGS = {
     "proxy_uneven": Hang("uneven_inputs.py item", "uneven-inputs", [1], env=PROXY),
     "proxy_loader_stuck": Hang("loader_stuck.py", "dataloader-stuck", [1], marked=True, env=PROXY),
 }
+VARIANTS = "uneven_print uneven_format uneven_branch uneven_timers never_arrives_rank0 proxy_loader_stuck"
 # Where the hardware may be at fault, unhang may hold back from stopping the job.
 FAULTS = {
     "stuck_collective": Hang("training.py 5", "transport-stalled", [], env=STUCK),
@@ -65,14 +66,16 @@ def advice(report):
 
 
 @pytest.mark.parametrize(
-    "hang", cases(HANGS, "rank_only_barrier", "uneven_item", "loader_stuck", "eager_never_arrives")
+    "hang", cases(HANGS, torchrun="rank_only_barrier uneven_item eager_never_arrives", variant=VARIANTS)
 )
 def test_a_mistake_in_the_program_is_named_and_stopped(nccl, hang):
     report = nccl.stopped(hang.job, hang.ranks, hang.env)
     nccl.assert_blames(report, hang.causes, hang.culprits, hang.marked and hang.job.split()[0])
 
 
-@pytest.mark.parametrize("hang", cases(FAULTS, "stuck_collective"))
+@pytest.mark.parametrize(
+    "hang", cases(FAULTS, torchrun="stuck_collective", variant="data_parallel_broadcast")
+)
 def test_a_transfer_that_never_ends_is_named_with_the_test_that_decides(nccl, hang):
     report = nccl.reported(hang.job, hang.ranks, hang.env)
     nccl.assert_blames(report, hang.causes, hang.culprits)

@@ -32,6 +32,8 @@ HEALTHY = {
 }
 
 
-@pytest.mark.parametrize("case", cases(HEALTHY, "late_start", "long_kernel_in_step", "rank0_saves"))
+@pytest.mark.parametrize(
+    "case", cases(HEALTHY, torchrun="late_start long_kernel_in_step", variant="pipeline training rank0_saves")
+)
 def test_a_healthy_job_is_left_alone(nccl, case):
     nccl.assert_left_alone(*case)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 UNHANG = [sys.executable, "-m", "unhang"]
 DEADLINE_S = 150
@@ -19,6 +20,11 @@ JOB_ENV = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 MARK = "TEST_JOB_MARK"
 # Where tests/install puts things. Taken at import, since some tests change HOME.
 TOOLS = Path(os.environ.get("UNHANG_TOOLS") or Path.home() / ".cache/unhang-test-tools")
+
+
+def variant(*values, **options):
+    """A case that CI leaves to `make test-all`, since a case beside it takes the same path."""
+    return pytest.param(*values, marks=pytest.mark.variant, **options)
 
 
 def free_port():

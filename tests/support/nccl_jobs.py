@@ -17,10 +17,13 @@ STOPPED = 124
 WATCHDOG = {"TIMEOUT_S": "20", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "2500"}
 
 
-def cases(table, *under_torchrun):
-    """A test's parameters. The ranks of those that are not named are forked, to save time."""
-    assert set(under_torchrun) <= set(table)
-    return [pytest.param(table[n], id=n, marks=[pytest.mark.torchrun] * (n in under_torchrun)) for n in table]
+def cases(table, **marked):
+    """A test's parameters. Each keyword is a marker, with the names of the cases that get it."""
+    marks = {name: [] for name in table}
+    for marker, names in marked.items():
+        for name in names.split():
+            marks[name].append(getattr(pytest.mark, marker))
+    return [pytest.param(case, id=name, marks=marks[name]) for name, case in table.items()]
 
 
 class NcclJobs:

@@ -28,6 +28,7 @@ class Agents:
         self.departed: list[Agent] = []
         self._versions: dict[str, tuple[int, int]] = {}
         self._requests = 0
+        self._refreshed_at = 0.0
         (folder / "request").touch()
 
     def environment(self, env: dict[str, str]) -> dict[str, str]:
@@ -39,7 +40,7 @@ class Agents:
 
     def refresh(self) -> bool:
         """Read what is new, and tell whether any process has got further."""
-        moved = False
+        moved, last_seen, self._refreshed_at = False, self._refreshed_at, time.time()
         try:
             names = [name for name in os.listdir(self.folder) if name.endswith(".status")]
         except OSError:
@@ -52,7 +53,7 @@ class Agents:
                 self._load_calls(agent)
                 self.alive[pid] = agent
             if ended:
-                self._retire(pid)
+                self._retire(pid, last_seen)
         return moved
 
     def ask(self, pids: Iterable[int], deep: bool = False) -> dict[int, Agent]:
@@ -119,11 +120,12 @@ class Agents:
                 error.message = redact_text(error.message)
         return agent
 
-    def _retire(self, pid: int) -> None:
+    def _retire(self, pid: int, last_seen: float) -> None:
         agent = self.alive.pop(pid, None)
         # Loader workers come and go by the thousand, and say nothing of the job.
         if agent and (agent.rank is not None or agent.error or agent.child_exits or agent.progress):
-            agent.written = agent.written if agent.exiting else time.time()
+            # A sudden death is dated to before it, so that the errors which it causes come later.
+            agent.written = agent.written if agent.exiting else max(agent.written, last_seen)
             self.departed.append(agent)
             if error := agent.error:
                 from unhang.collect.source import annotate_stack
