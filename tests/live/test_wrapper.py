@@ -139,7 +139,7 @@ def test_every_signal_but_a_few_arrives_once(lab, send):
     numbers = sorted(
         set(map(int, signal.valid_signals())) - {getattr(signal, f"SIG{n}") for n in kept.split()}
     )
-    numbers = numbers[:-27] + numbers[-1:]  # A sample of the real-time ones, since each takes its time.
+    numbers = numbers[:-27] + numbers[-2:]  # A sample of the real-time ones, since each takes its time.
     script = lab.script(f"""
         import os, signal
         signal.pthread_sigmask(signal.SIG_BLOCK, {numbers})
@@ -149,12 +149,13 @@ def test_every_signal_but_a_few_arrives_once(lab, send):
         """)
     process = lab.start([*RUN, sys.executable, script], **PIPES)
     assert process.stdout.readline() == b"ready\n"
-    for number in numbers:
+    for number in numbers[:-1]:
         send(process.pid, number)
         assert int(process.stdout.readline()) == number
-    # Signals are passed on in order, so any second copy comes before this one.
-    process.send_signal(signal.SIGUSR1)
-    assert int(process.stdout.readline()) == signal.SIGUSR1
+    # Signals are passed on in order, so any second copy comes before this one. It is a new one, since
+    # two of a kind that are pending together arrive as one.
+    process.send_signal(signal.SIGRTMAX)
+    assert int(process.stdout.readline()) == signal.SIGRTMAX
     assert {signal.SIGXCPU, signal.SIGURG, signal.SIGRTMAX} <= set(numbers)
 
 
