@@ -64,6 +64,7 @@ def test_a_deadlock_is_stopped_beside_a_heartbeat_a_poller_and_chatty_logs(lab):
                 while not os.path.exists("never"):
                     print("still alive " * 40, file=log)
                     print("still alive " * 40, flush=True)
+                    dist.distributed_c10d._get_default_store().set("beat", "still alive " * 40)
                     time.sleep(0.05)
         threading.Thread(target=chatter, daemon=True).start()
         {DEADLOCK}

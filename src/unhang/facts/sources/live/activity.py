@@ -164,7 +164,9 @@ def _file_bytes(process: JobProcess) -> int:
         return 0
     printed = node.after.output_bytes - node.before.output_bytes  # Output is not progress.
     printed += max(now.logged_bytes - earlier.logged_bytes, 0)
-    return max(now.io_bytes - earlier.io_bytes - printed, now.disk_bytes - earlier.disk_bytes)
+    # The store's server reads its sockets as files. Doubled, since the two counts are not of one moment.
+    served = 2 * _socket_bytes(process, [each for each in now.sockets if _is_rendezvous(process, each)])
+    return max(now.io_bytes - earlier.io_bytes - printed - served, now.disk_bytes - earlier.disk_bytes)
 
 
 def _is_rendezvous(process: JobProcess, socket: Socket) -> bool:
