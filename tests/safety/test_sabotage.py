@@ -69,7 +69,7 @@ def test_a_deadlock_is_stopped_beside_a_heartbeat_a_poller_and_chatty_logs(lab):
         threading.Thread(target=chatter, daemon=True).start()
         {DEADLOCK}
         """
-    status, report = lab.run(["sh", "-c", '"$@" | tee copy.txt', "sh", *job(lab, body)[1]], stall_after=NEVER)
+    status, report = lab.run(["sh", "-c", '"$@" | tee copy.txt', "sh", *job(lab, body)[1]])
     assert (status, report["findings"][0]["cause"]) == (124, "send-recv-deadlock")
 
 
