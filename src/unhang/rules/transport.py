@@ -36,7 +36,7 @@ def stalled_calls(job: Job, world: World) -> Iterator[Hypothesis]:
     agreed = [each for each in world.waits.agreed if each.call.op != JOIN]
     agreed = [each for each in agreed if not all(world.ranks[number].is_elsewhere for number in each.calls)]
     if vague := [r.process for r in world.waiting if r.process and r.open[0].op == UNKNOWN]:
-        yield unknown_wait(vague)
+        yield from with_the_machine(job, unknown_wait(vague), early=True)
     elif agreed:
         calls = list(max(agreed, key=lambda each: len(each.calls)).calls.values())
         if calls[0].op == DESTROY:

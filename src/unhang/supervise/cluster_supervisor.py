@@ -175,7 +175,8 @@ class ClusterSupervisor(Supervisor):
             if gathered and gathered.all_ended:
                 return self._close(gathered.bundle)
             result = self._act(monitor.tick())
-            if result or not gathered or self._rounds.pace.at_once or monitor.has_resumed:
+            pace = self._rounds.pace
+            if result or not gathered or pace.at_once or pace.soon or monitor.has_resumed:
                 return result
             if monitor.alarm is None or monitor.alarm.status != "hung":
                 return None
@@ -221,15 +222,16 @@ class ClusterSupervisor(Supervisor):
             return super()._stop(report)
         attempt, ended = self.attempt, self._reporter.has_ended
         attempt.bundle.job.stopped_by_unhang = True
-        if self._job_monitor.is_dying:  # The last round shows only the teardown.
-            self._publish(self._as_ours(report), stop=True)
-        else:
-            self._publish(attempt.conclude(self._current_evidence()), stop=True)
+        dying = self._job_monitor.is_dying  # The last round then shows only the teardown.
+        self._publish(
+            self._as_ours(report) if dying else attempt.conclude(self._current_evidence()), stop=True
+        )
         if not ended:
             self._send(LAST, with_output=False)
         result = attempt.stop(report.summary)
-        attempt.audience.deliver(result.report, aloud=True)
-        return self._result(attempt.status if ended else STOPPED, result.report)
+        report = self._as_ours(report) if dying else result.report
+        attempt.audience.deliver(report, aloud=True)
+        return self._result(attempt.status if ended else STOPPED, report)
 
     def _close(self, evidence: Bundle) -> AttemptResult:
         attempt = self.attempt
