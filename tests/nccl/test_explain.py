@@ -71,9 +71,12 @@ def test_after_a_timeout_the_dumps_and_the_log_agree(
 def test_after_a_timeout_in_one_call_the_transport_is_the_first_candidate(nccl, lab, dumps):
     """Only the GPUs' load could rule out a long kernel before the call."""
     assert lab.finish(nccl.start("training.py 5", env=WATCHDOG | {"RIG_STUCK_COLLECTIVE": "12"})) != 0
-    for paths in ([dumps], [lab.output_path], [dumps, lab.output_path]):
+    for paths in ([dumps], [dumps, lab.output_path]):
         top = nccl.explain(*paths)["findings"][0]
         assert (top["cause"], top["confidence"], top["ranks"]) == ("transport-stalled", "possible", [])
+    # The log does not give the job's size, so a rank that it does not show may be at fault too.
+    found = {each["cause"]: each["confidence"] for each in nccl.explain(lab.output_path)["findings"]}
+    assert ("transport-stalled" in found, set(found.values())) == (True, {"possible"})
 
 
 @pytest.mark.parametrize("job", ["recv_first.py", variant("recv_first.py connected")])
