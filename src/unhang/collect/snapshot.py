@@ -1,6 +1,7 @@
 """One look at every process of a job, from outside and, where there is an agent, from inside."""
 
 import os
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from typing import TypeVar
 
 import psutil
 
-from unhang.collect import pyspy, source, spinning
+from unhang.collect import pyspy, source
 from unhang.collect.agents import Agents
 from unhang.collect.bounded import within
 from unhang.collect.system import ptrace, system
@@ -120,6 +121,10 @@ class Sampler:
 
 def _probe(pids: list[int], statuses: dict[int, Agent]) -> dict[int, bool]:
     """For each running thread of the processes that use a GPU, whether it only spins."""
+    if sys.platform != "linux":
+        return {}
+    from unhang.collect import spinning
+
     on_gpus = [pid for pid in pids if "cuda" in statuses[pid].uses]
     return spinning.probe({pid: statuses[pid].thread_tid for pid in on_gpus})
 
