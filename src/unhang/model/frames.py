@@ -62,9 +62,11 @@ def polled_work(stack: Sequence[Frame]) -> str:
 
 def own_frame(stack: Sequence[Place]) -> Place | None:
     """The user's frame; failing that, one in a framework; failing that, any."""
+    if found := user_frame(stack):
+        return found
     script = (f for f in stack if f.file == "<string>" and not any("spawn_main" in g.function for g in stack))
     framework = (f for f in stack if not is_plumbing(f.file) and not re.search(_NATIVE, f.file))
-    return user_frame(stack) or next(script, None) or next(framework, stack[0] if stack else None)
+    return next(script, None) or next(framework, stack[0] if stack else None)
 
 
 def locate(stack: Stack) -> Location | None:

@@ -68,7 +68,8 @@ def _uneven(world: World, sides: Sides) -> Hypothesis | None:
     # Ranks that have all left their loaders behind may disagree for any other reason.
     if not first.by_torch and leader.count("epochs") and not _is_drawing(leader):
         return None
-    short = [call for call in calls if call not in ahead and _ran_out(world.ranks[call.rank], leader)]
+    others = (call for side in sides if side is not ahead for call in side)
+    short = [call for call in others if _ran_out(world.ranks[call.rank], leader)]
     if not short:
         return None
     found = pinned_on(world, calls, short, "uneven-inputs", "")

@@ -78,7 +78,7 @@ class Wait:
 
 def passes(stack: Stack, file: str = "", *functions: str, depth: int | None = None) -> bool:
     """Whether one of the innermost frames is in such a file, and in one of the functions."""
-    return any(file in posix_path(f) and (not functions or f.function in functions) for f in stack[:depth])
+    return any((not functions or f.function in functions) and file in posix_path(f) for f in stack[:depth])
 
 
 def in_backward(stack: Stack) -> bool:
