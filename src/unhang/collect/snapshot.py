@@ -46,6 +46,7 @@ class Sampler:
         self._known: dict[tuple[int, float], tuple[Thread, list[Thread]]] = {}
         self._recorders: dict[tuple[int, float], Recorders] = {}
         self._pollers: set[int] = set()  # Their main threads run Python, yet only to ask after open calls.
+        self._silencers: dict[int, Thread] = {}  # By process, the thread that keeps its agent from answering.
 
     def guarded(self, name: str, collect: Callable[[], T]) -> T | None:
         """A collector that fails or blocks costs only what it would have read."""
@@ -66,7 +67,8 @@ class Sampler:
         spins = self._probe(on_gpus, may_pause=self.agents is not None and not self.agents.guest)
         # A main thread that turns out to work means that the job may be healthy, so CUDA is left alone.
         deep = deep and all(spins.get(pid, True) for pid in asked if pid not in self._pollers)
-        answers = self.agents.ask(asked, deep) if self.agents and asked else {}
+        able = [pid for pid in asked if not self._is_still_silenced(pid)]
+        answers = self.agents.ask(able, deep) if self.agents and able else {}
         snapshot = Snapshot(clock=time.monotonic(), wall=time.time())
         snapshot.processes = self.read(pids, statuses)
         missed = set(pids) - {process.pid for process in snapshot.processes}
@@ -90,7 +92,15 @@ class Sampler:
         self.guarded("source files", lambda: source.describe(snapshot, with_outlines=deep or not asked))
         mains = ((p.pid, thread) for p in snapshot.processes for thread in p.threads if thread.is_main)
         self._pollers = {pid for pid, thread in mains if polled_work(thread.frames)}
+        self._silencers = {p.pid: thread for p in snapshot.processes if (thread := _silencer(p))}
         return snapshot
+
+    def _is_still_silenced(self, pid: int) -> bool:
+        """Waiting for an answer that cannot come would put off the verdict by seconds at every sample."""
+        earlier = self._silencers.get(pid)
+        found = self.guarded(f"process {pid}", partial(system.process, pid, None)) if earlier else None
+        threads = found.threads if found else []
+        return earlier is not None and any(_has_not_run(earlier, now) for now in threads)
 
     def read(self, pids: list[int], statuses: dict[int, Agent] | None = None) -> list[Process]:
         """From outside, without stacks."""
@@ -168,10 +178,8 @@ class Sampler:
     def _dump(self, process: Process) -> list[Thread]:
         main, threads = self._known.get((process.pid, process.created), (None, []))
         # A lone Python thread that has not run since the last dump is where it was.
-        if main and len(threads) == 1 and main.wakes is not None and process.threads:
-            now = process.threads[0]
-            if (now.wakes, now.cpu_s) == (main.wakes, main.cpu_s):
-                return threads
+        if main and len(threads) == 1 and process.threads and _has_not_run(main, process.threads[0]):
+            return threads
         try:
             return pyspy.dump(process.pid)
         except PermissionError:
@@ -181,6 +189,17 @@ class Sampler:
             if system.cpu_s(process.pid) is not None:
                 self.note("py-spy", OSError(str(error)) if isinstance(error, pyspy.StacksError) else error)
             return []
+
+
+def _silencer(process: Process) -> Thread | None:
+    """The agent needs the GIL, and a process that is not suspended."""
+    threads = process.threads if process.agent_silent else []
+    return next((thread for thread in threads if thread.holds_gil or thread.state == "T"), None)
+
+
+def _has_not_run(earlier: Thread, now: Thread) -> bool:
+    is_same = (now.tid, now.wakes, now.cpu_s) == (earlier.tid, earlier.wakes, earlier.cpu_s)
+    return is_same and now.wakes is not None and now.state != "R"
 
 
 def _merge(process: Process, python_threads: list[Thread]) -> None:
