@@ -92,7 +92,7 @@ class Sampler:
         self.guarded("source files", lambda: source.describe(snapshot, with_outlines=deep or not asked))
         mains = ((p.pid, thread) for p in snapshot.processes for thread in p.threads if thread.is_main)
         self._pollers = {pid for pid, thread in mains if polled_work(thread.frames)}
-        self._silencers = {p.pid: thread for p in snapshot.processes if (thread := _silencer(p))}
+        self._silencers = {p.pid: found for p in snapshot.processes if (found := _silencer(p))}
         return snapshot
 
     def _is_still_silenced(self, pid: int) -> bool:
