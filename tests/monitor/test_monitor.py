@@ -22,6 +22,7 @@ class ScriptedJob:
         self.pace, self.failures, self.now = Pace(), 0, 1000.0
         self.state, self.deep_state, self.hold = "moving", None, None
         self.refusal = None  # The gate's.
+        self.max_busy_s = None
         self.samples = []  # Whether each was deep.
         self.monitor = Monitor(self, lambda: self.now, MonitorPolicy(**policy))
 
@@ -33,7 +34,8 @@ class ScriptedJob:
             return None
         self.samples.append(self.pace.deep)
         self.shown = (self.pace.deep and self.deep_state) or self.state
-        return Sample(Bundle(command="run", watch=Watch([], stall_after_s=STALL_AFTER_S)), self.pace.deep)
+        watch = Watch([], stall_after_s=STALL_AFTER_S, max_busy_s=self.max_busy_s)
+        return Sample(Bundle(command="run", watch=watch), self.pace.deep)
 
     def glance(self, _watch):
         working, stuck = self.shown == "working", self.shown == "deadlocked"
@@ -103,6 +105,16 @@ def test_an_alarm_is_withdrawn_and_can_be_raised_again(start, recovery):
     job.run("working", 5)
     assert (job.monitor.alarm, set(job.samples)) == (None, {False})
     assert job.run("deadlocked", 5) == [Alarm]
+
+
+def test_a_sample_is_asked_for_when_max_busy_passes_counted_from_the_last_move(start):
+    job = start()
+    job.max_busy_s = 15
+    for _ in range(2):
+        job.run("moving", 5)
+        moved_at = job.now
+        job.run("working", 5)
+        assert job.pace.limit_at == moved_at + 15
 
 
 def test_a_deep_sample_that_shows_work_overrules_the_shallow_one(start):

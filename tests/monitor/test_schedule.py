@@ -2,6 +2,7 @@
 
 import pytest
 
+from unhang.diagnose.sampling import Pace
 from unhang.diagnose.schedule import EARNED_SHARE, MOST_CREDIT_S, Schedule
 
 COST_S = 0.16  # Of a sample that asks NVML.
@@ -49,3 +50,9 @@ def test_a_strong_sign_gets_a_pair_after_weak_ones_have_used_up_the_credit():
         samples(schedule, now, now + 1)
     schedule.note_sign(600, strong=True)
     assert len(samples(schedule, 600, 602.2)) == 2
+
+
+def test_a_busy_job_gets_one_more_sample_when_its_limit_passes():
+    unlimited, limited = Schedule(0), Schedule(0)
+    limited.note_pace(0, Pace(limit_at=15))
+    assert samples(limited, 0, 50) == [*samples(unlimited, 0, 50), 15]

@@ -166,7 +166,10 @@ class Monitor:
             and not seen.moving
             and (seen.wants_deep or soon or (alarmed and seen.quiet))
         )
-        self.source.pace = Pace(quiet=seen.quiet, deep=deep, soon=soon or looks_again, alarmed=alarmed)
+        limit_at = math.inf if watch.max_busy_s is None else clocks.moved_at + watch.max_busy_s
+        self.source.pace = Pace(
+            quiet=seen.quiet, deep=deep, soon=soon or looks_again, alarmed=alarmed, limit_at=limit_at
+        )
         return events
 
     def _decide(self, report: Report, sample: Sample, watch: Watch, seen: Glance) -> list[MonitorEvent]:

@@ -1,5 +1,6 @@
 """What the monitor asks of whatever takes its samples: one node's watcher, or a cluster's rounds."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,6 +16,7 @@ class Pace:
     at_once: bool = False  # A verdict waits for this sample.
     soon: bool = False  # A stop waits for the next one, which must cover a new stretch of time.
     alarmed: bool = False
+    limit_at: float = math.inf  # When --max-busy passes. No sign in the job would tell of that.
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Schedule:
         self._earlier_at = self._sampled_at = -math.inf  # The last two samples since the move.
         self._changed_at, self._sign_is_strong = now, False
         self._quiet_at: float | None = None
-        self._is_urgent = False
+        self._is_urgent, self._limit_at = False, math.inf
         self._cost_s, self._credit_s, self._credit_at = 0.0, MOST_CREDIT_S, now
 
     @property
@@ -64,13 +64,19 @@ class Schedule:
         self._credit_s, self._credit_at = max(self._credit(now) - self._cost_s, -RESERVE_S - 1), now
 
     def note_pace(self, now: float, pace: Pace) -> None:
-        self._is_urgent = pace.soon
+        self._is_urgent, self._limit_at = pace.soon, pace.limit_at
         if not (pace.quiet or pace.deep):
             self._quiet_at = None
         elif self._quiet_at is None:
             self._quiet_at = now
 
     def due_at(self, now: float) -> float:
+        due_at, last = self._due_within_budget_at(now), self._sampled_at
+        if -math.inf < last < self._limit_at:
+            return min(due_at, max(self._limit_at, last + PAIR_GAP_S))
+        return due_at
+
+    def _due_within_budget_at(self, now: float) -> float:
         routine_gap_s = min(max(BUSY_GAP_S, self._cost_s / ROUTINE_SHARE), LONGEST_GAP_S)
         credit_s, last = self._credit(now), self._sampled_at
         if last == -math.inf:
